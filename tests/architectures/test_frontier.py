@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.core.rope_spec import linear_scaling, llama3_scaling
-from streamconv.errors import ConfigError, LayoutError, MismatchError, StreamconvError
+from streamconv.errors import ConfigError, DataError, LayoutError, MismatchError
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
 from tests.support.outputs import assert_same_bits, tensors
+from tests.support.plain import raised
 
 WITH_MTP = MODEL_TYPES[:5]
 
@@ -124,7 +125,7 @@ def test_a_multi_token_layer_with_an_embedding_of_its_own_is_not_given_the_share
     state = with_mtp(Path("hf"))
     state["model.layers.3.embed_tokens.weight"] += 1
     save_file(state, "hf/model.safetensors")
-    with pytest.raises(StreamconvError, match=r"layers\.3\.embed_tokens"):
+    with raised(DataError, "layers.3.embed_tokens"):
         streamconv.convert("hf", "megatron", to="megatron")
     streamconv.convert("hf", "megatron", to="megatron", drop="model.layers.3.*")
     assert not any(name.startswith("mtp") for name in tensors("megatron"))
@@ -146,7 +147,7 @@ def test_a_multi_token_layer_with_an_embedding_of_its_own_is_not_given_the_share
 )
 def test_a_config_that_contradicts_the_tensors_is_refused_by_its_key(model_type, wrong):
     as_megatron(model_type)
-    with pytest.raises(MismatchError, match=next(iter(wrong))):
+    with raised(MismatchError, next(iter(wrong))):
         streamconv.plan("megatron", "out", set=wrong)
 
 
@@ -180,7 +181,7 @@ def test_gemma_refuses_one_rope_table_for_all_layers():
     as_megatron("gemma3_text")
     config = json.loads(Path("hf/config.json").read_text())
     Path("hf/config.json").write_text(json.dumps(config | {"rope_parameters": {"rope_theta": 100.0}}))
-    with pytest.raises(ConfigError, match="rope_parameters"):
+    with raised(ConfigError, "rope_parameters"):
         streamconv.plan("hf", "again", to="megatron")
 
 
@@ -208,7 +209,7 @@ def test_diff_counts_only_those_of_a_releases_keys_that_may_compute(keys, same):
 )
 def test_a_router_that_megatron_would_run_otherwise_is_not_written_for_it(settings):
     tiny("glm4_moe", **settings).save_pretrained("hf")
-    with pytest.raises(LayoutError, match="Megatron"):
+    with raised(LayoutError, "Megatron"):
         streamconv.plan("hf", "out", to="megatron")
 
 
@@ -216,7 +217,7 @@ def test_a_scaling_without_a_type_is_not_taken_for_none():
     as_megatron("deepseek_v3")
     config = json.loads(Path("megatron/args.json").read_text())
     Path("config.json").write_text(json.dumps(config | {"rope_scaling": {"factor": 40}}))
-    with pytest.raises(MismatchError, match="rope_type"):
+    with raised(MismatchError, "rope_type"):
         streamconv.plan("megatron", "out", config="config.json")
 
 
@@ -227,5 +228,5 @@ def test_a_scaling_without_a_type_is_not_taken_for_none():
 def test_a_copy_of_a_trainers_layout_refuses_the_rope_that_the_trainer_lacks(layout, settings):
     tiny("deepseek_v3", **settings).save_pretrained("hf")
     Path("copy.toml").write_text(streamconv.layouts(layout))
-    with pytest.raises((ConfigError, LayoutError), match="rope_scaling"):
+    with raised((ConfigError, LayoutError), "rope_scaling"):
         streamconv.plan("hf", "out", to="copy.toml")

@@ -8,9 +8,12 @@ from safetensors.torch import save_file
 import streamconv
 from streamconv.architectures.base import Field
 from streamconv.architectures.llama import LLAMA
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, LayoutError, MismatchError
+from streamconv.model.resolve import NoLayoutError
 from tests.support.models import HEADS, TOKENS, meta_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, mentions, noted, raised, refusal, write
 from tests.support.sources import PARAMS, hf_folder, hf_model, meta
 
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -62,9 +65,9 @@ def test_a_live_model_is_loaded_from_another_layout(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder_is_checked_exactly(name):
     folder(name)
-    assert "every name and shape checked" in streamconv.plan("hf").result[0]
+    assert mentions(streamconv.plan("hf").result[0], "shape", "checked")
     edit(num_attention_heads=HEADS * 2, head_dim=None)
-    with refused("num_(attention|key_value)_heads|head_dim"):
+    with refusal(MismatchError, "num_key_value_heads", "2", "4"):
         streamconv.convert("hf", "out")
 
 
@@ -79,7 +82,7 @@ def test_fused_experts_are_written_one_by_one(name, saved_as):
     plan = streamconv.convert("in", "out").plan
     assert_same_bits(tensors(), tensors("hf"))
     assert document("out/config.json")["num_local_experts" if name == "mixtral" else "num_experts"] == 3
-    assert not any("Only transformers 5" in note for note in plan.notes)
+    assert not noted(plan.notes, "names", "transformers 5")
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
@@ -97,55 +100,58 @@ def test_fused_experts_with_their_last_axes_swapped_are_refused():
     model.config.save_pretrained("in")
     state = {key: t.transpose(1, 2) if t.ndim == 3 else t for key, t in model.state_dict().items()}
     torch.save(state, "in/state.pt")
-    with refused("down_proj"):
+    with refusal(MismatchError, "down_proj"):
         streamconv.convert("in", "out")
 
 
 @pytest.mark.parametrize(
-    ("pattern", "cause"),
-    [("*.1.*.experts.2.*", r"missing: model.layers.1.\w+.experts.2"), ("*.experts.2.*", "missing: .*experts.2")],
+    ("pattern", "names"),
+    [
+        ("*.1.*.experts.2.*", ["missing", "model.layers.1.", "experts.2"]),
+        ("*.experts.2.*", ["missing", "layers.{0-1}", "experts.2"]),
+    ],
 )
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
-def test_a_missing_expert_is_refused(name, pattern, cause):
+def test_a_missing_expert_is_refused(name, pattern, names):
     folder(name)
-    with refused(cause):
+    with refusal(MismatchError, *names):
         streamconv.convert("hf", "out", drop=pattern)
 
 
 @pytest.mark.parametrize(
-    ("name", "without", "changes", "cause"),
+    ("name", "without", "changes", "names"),
     [
-        ("qwen3_moe with a dense layer", ["decoder_sparse_step"], {}, "mlp_only_layers|mlp.gate"),
-        ("qwen3_moe", [], {"num_experts_per_tok": 4}, "num_experts_per_tok = 4"),
-        ("qwen3", ["head_dim"], {}, "head_dim = 128"),
-        ("mistral", ["num_key_value_heads"], {}, "num_key_value_heads = 8"),
-        ("qwen2", [], {"layer_types": ["sliding_attention"] * 2}, "use_sliding_window is not true"),
+        ("qwen3_moe with a dense layer", ["decoder_sparse_step"], {}, ["missing", "layers.0.mlp.gate"]),
+        ("qwen3_moe", [], {"num_experts_per_tok": 4}, ["num_experts_per_tok", "4"]),
+        ("qwen3", ["head_dim"], {}, ["head_dim", "128"]),
+        ("mistral", ["num_key_value_heads"], {}, ["num_key_value_heads", "8"]),
+        ("qwen2", [], {"layer_types": ["sliding_attention"] * 2}, ["layer_types", "use_sliding_window"]),
     ],
 )
-def test_a_config_that_transformers_would_read_as_another_model_is_refused(name, without, changes, cause):
+def test_a_config_that_transformers_would_read_as_another_model_is_refused(name, without, changes, names):
     folder(name)
     edit(without=without, **changes)
-    with refused(cause):
+    with refusal(MismatchError, *names):
         streamconv.convert("hf", "out")
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "cause"),
+    ("name", "target", "names"),
     [
-        ("mistral", "meta", "sliding_window = 3.*meta fixes it at None"),
-        ("mistral", "llmc", "sliding_window = 3"),
-        ("mistral", "hf-llama", "the source is a mistral model"),
-        ("qwen2", "meta", "no place for.*q_proj.bias"),
-        ("qwen2", "llama-fused", "the source is a qwen2 model"),
-        ("qwen3", "llama-fused", "head_dim|no place for.*q_norm"),
-        ("qwen3_moe with a dense layer", "meta", "no place for.*k_norm"),
-        ("qwen3_moe with a window", "meta", "sliding_window = 3"),
-        ("mixtral", "torchtitan-qwen3", "the source is a mixtral model"),
+        ("mistral", "meta", ["sliding_window", "3", "meta"]),
+        ("mistral", "llmc", ["sliding_window", "3"]),
+        ("mistral", "hf-llama", ["mistral", "hf-llama"]),
+        ("qwen2", "meta", ["meta", "q_proj.bias"]),
+        ("qwen2", "llama-fused", ["qwen2", "llama-fused"]),
+        ("qwen3", "llama-fused", ["head_dim", "16"]),
+        ("qwen3_moe with a dense layer", "meta", ["meta", "k_norm"]),
+        ("qwen3_moe with a window", "meta", ["sliding_window", "3"]),
+        ("mixtral", "torchtitan-qwen3", ["mixtral", "torchtitan-qwen3"]),
     ],
 )
-def test_a_target_that_cannot_express_the_member_refuses_it(name, target, cause):
+def test_a_target_that_cannot_express_the_member_refuses_it(name, target, names):
     folder(name)
-    with refused(cause):
+    with refusal(LayoutError, *names):
         streamconv.convert("hf", "out", to=target)
 
 
@@ -157,7 +163,7 @@ def test_a_window_in_some_layers_is_kept_or_refused():
         assert_logits(logits("hf"))
         streamconv.convert("hf", "other", to="megatron", overwrite=True)
         assert streamconv.diff("hf", "other").same
-        with refused("fixes it"):
+        with refusal(LayoutError, "litgpt", "max_window_layers"):
             streamconv.plan("hf", to="litgpt")
 
 
@@ -181,7 +187,7 @@ def test_a_window_that_is_set_is_turned_on(layout, others):
 def test_mistrals_default_window_does_not_vanish_into_a_llama():
     folder("mistral")
     edit(without=["sliding_window"])
-    with refused("sliding_window = 4096"):
+    with refusal(ConfigError, "sliding_window", "4096"):
         streamconv.convert("hf", "out", from_="hf-llama")
 
 
@@ -205,7 +211,7 @@ def test_with_no_config_the_tensors_and_the_settings_pick_the_member(name, value
 def test_what_a_router_does_is_asked_for():
     folder("qwen3_moe")
     torch.save(tensors("hf"), "state.pt")
-    with refused("num_experts_per_tok, norm_topk_prob"):
+    with refusal(MissingValuesError, "num_experts_per_tok", "norm_topk_prob"):
         streamconv.convert("state.pt", "out", set={"rms_norm_eps": 1e-6, "rope_theta": 1e4})
 
 
@@ -214,7 +220,7 @@ def test_another_kind_of_router_is_refused(setting):
     folder("qwen3_moe")
     streamconv.convert("hf", "titan", to="torchtitan")
     edit("titan/model_args.json", moe_args=document("titan/model_args.json")["moe_args"] | setting)
-    with refused(next(iter(setting))):
+    with refusal(ConfigError, next(iter(setting))):
         streamconv.convert("titan", "out")
 
 
@@ -243,7 +249,7 @@ def test_a_value_of_one_member_picks_it_and_never_vanishes_into_another():
     assert streamconv.plan(meta(meta_state()), from_=mine).architecture == "llama"
     assert streamconv.plan(meta(meta_state(), params=PARAMS | {"span": 3}), from_=mine).architecture == "mistral"
     meta(meta_state(), params=PARAMS | {"span": 3, "model_type": "llama"})
-    with refused("span = 3"):
+    with refusal(ConfigError, "span", "3"):
         streamconv.plan("checkpoint", from_=mine)
 
 
@@ -262,7 +268,7 @@ def test_however_a_layout_gives_a_window_it_is_kept(rule, params):
 
 def test_a_window_that_a_layout_asks_for_is_asked_for():
     source, mine = meta(meta_state()), family_layout('{ key = "span", ask = "see the script" }')
-    with refused("sliding_window: see the script"):
+    with refusal(MissingValuesError, "sliding_window", "see the script"):
         streamconv.plan(source, from_=mine)
 
 
@@ -280,13 +286,13 @@ def test_a_router_that_does_not_rescale_makes_no_mixtral():
     streamconv.convert("hf", "theirs", to=mine)
     assert streamconv.plan("theirs").architecture == "mixtral"
     edit("theirs/args.json", rescale=False)
-    with refused("rescale = False"):
+    with refusal(ConfigError, "rescale", "False"):
         streamconv.plan("theirs")
 
 
 def test_a_count_of_experts_is_checked_under_either_key():
     folder("qwen3_moe")
-    with refused("num_(local_)?experts|mlp.experts"):
+    with refusal(MismatchError, "num_experts", "2", "3"):
         streamconv.convert("hf", "out", set={"num_local_experts": 2})
 
 
@@ -303,18 +309,18 @@ def test_a_class_with_no_model_type_says_what_the_model_is():
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
     }
-    with refused("is a gemma model"):
+    with refusal(NoLayoutError, "gemma"):
         streamconv.convert("gemma.pt", "other", config=typed, to="meta")
 
 
 def test_a_live_llama_is_told_of_the_window():
     report = streamconv.load_into(hf_model("llama"), folder("mistral"))
-    assert report.notes == ["The source has sliding_window = 3, which LlamaForCausalLM lacks."]
+    assert len(report.notes) == len(noted(report.notes, "config", "sliding_window", 3, "LlamaForCausalLM")) == 1
 
 
 def test_a_trainer_takes_only_its_own_kind_of_scaling():
     hf_folder("qwen2", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    with refused("rope_scaling.*megatron fixes it"):
+    with refusal(LayoutError, "rope_scaling", "megatron"):
         streamconv.convert("hf", "out", to="megatron")
 
 
@@ -325,13 +331,13 @@ def test_a_qwen_may_lose_its_last_layer():
 
 
 def test_a_new_value_must_say_what_the_family_does_without_it():
-    with pytest.raises(ValueError, match="cap needs a `usual`"):
+    with raised(ValueError, "cap", "usual"):
         LLAMA.extend("x", "X", decoder=None, fields={"cap": Field(float, computes=True)})
 
 
 def test_experts_are_folded_as_layers_are():
     hf_folder("qwen3_moe", **EXPERTS | {"num_experts": 12})
-    lines = command("inspect", "hf").stdout.splitlines()
+    lines = command("inspect", "hf", "-v").stdout.splitlines()
     assert (
         sum("layers.{0-1}.mlp.experts.{0-11}." in line for line in lines)
         == sum(".experts." in line for line in lines)

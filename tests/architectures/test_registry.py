@@ -14,10 +14,11 @@ from streamconv.architectures.llama import LLAMA
 from streamconv.core.config import TIED
 from streamconv.inference.models.decoder import Decoder, unit_rms
 from streamconv.inference.models.layers import attend
+from streamconv.inference.runner import NoDecoderError
 from tests.support import models
 from tests.support.models import TOKENS, VOCAB, random
 from tests.support.outputs import tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, noted, raised, refusal, write
 from tests.support.sampling import letters_tokenizer, save_reference
 
 # A family of its own, with none of GPT-2's or Llama's sizes or names: attention only, and learned positions.
@@ -120,7 +121,7 @@ def test_a_new_family_is_diagnosed(toy):
 
 
 def test_a_member_does_not_inherit_a_forward_pass():
-    with pytest.raises(TypeError, match="decoder"):
+    with raised(TypeError, "decoder"):
         LLAMA.extend("x", "X")
 
 
@@ -134,6 +135,6 @@ def test_without_a_forward_pass_transformers_runs_it(source):
     streamconv.convert("hf", "meta", to="meta")
     result = streamconv.sample(source, reference="reference.pt")
     assert result.reference.matches
-    assert "with transformers" in str(result.notes[0])
-    with refused("numpy cannot run its architecture, arcee", streamconv.LayoutError):
+    assert noted(result.notes, "sampling", "transformers", "arcee")
+    with refusal(NoDecoderError, "arcee"):
         streamconv.sample(source, reference="reference.pt", diagnose=True)

@@ -15,7 +15,7 @@ from tests.support.models import VOCAB, LinearGpt2
 from tests.support.multimodal import GEMMA4, MODELS, MROPE, QWEN_VISION, TEXT, randomized
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import logits, tensors
-from tests.support.plain import document
+from tests.support.plain import document, noted
 from tests.support.sources import hf_folder
 
 
@@ -42,7 +42,7 @@ def test_a_padded_vocabulary():
     found = streamconv.diff("out", "run")
     assert not found.same
     assert not any(tensor.differing for tensor in found.tensors.values())
-    assert f"--b-set vocab_size={VOCAB}" in found.notes[-1]
+    assert noted(found.notes, "names", f"--b-set vocab_size={VOCAB}")
     assert_same("out", "run", b_options={"set": {"vocab_size": VOCAB}})
     assert_same("run", "out", tokenizer="words")
 
@@ -120,7 +120,7 @@ def test_what_the_class_does_not_load_is_left_out(name, unused):
     edited("clean", "a", weights=tensors("clean") | {unused: torch.ones(32, 32)})
     assert unused not in tensors(resaved("a", "b"))
     for pair in ("ab", "ba"):
-        assert any(unused in note for note in assert_same(*pair).notes)
+        assert noted(assert_same(*pair).notes, "names", unused)
     assert not streamconv.diff("a", "b", from_="none", b_options={"from_": "none"}).same
     found = streamconv.diff("a", edited("a", "c", weights=tensors("clean") | {unused: torch.zeros(32, 32)}))
     assert [key for key, tensor in found.tensors.items() if not tensor.same] == [unused]

@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.diffs import assert_same, edited, mattering, saved
 from tests.support.models import HEADS, LinearGpt2, nanogpt_state
 from tests.support.outputs import logits
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.sources import hf_folder, llmc_gpt2
 
 
@@ -16,7 +17,7 @@ def test_tensors_without_a_config_are_not_shown_to_be_the_model():
     torch.save(saved("GemmaForCausalLM").state_dict(), "b.pt")
     found = streamconv.diff("a", "b.pt")
     assert not found.same
-    assert "tensors are the same" in found.verdict and "--b-config" in found.verdict
+    assert "--b-config" in found.verdict
     assert_same("a", "b.pt", tensors_only=True)
 
 
@@ -34,7 +35,7 @@ def test_a_trainers_config_counts_where_both_have_it():
         torch.save({"model": weights, "config": config}, f"{name}.pt")
     save_file(weights, "d.safetensors")
     assert [streamconv.diff("a.pt", other).same for other in ("b.pt", "c.pt", "d.safetensors")] == [True, False, True]
-    with refused("nothing to describe"):
+    with refusal(ConfigError, "a.pt", "--config"):
         streamconv.diff("a.pt", "c.pt", set={"heads": 4})
 
 

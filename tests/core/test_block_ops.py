@@ -17,6 +17,7 @@ from streamconv.engine.tiles import Patch, slices
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
 from tests.support.ggml_blocks import corner_cases, distributions, encoded, package_values, random_blocks, to_bfloat
+from tests.support.plain import raised
 from tests.support.trial_ops import budget, normal, stored, written
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -76,22 +77,22 @@ def test_the_input_may_be_transposed_stacked_computed_or_cast(dtype):
 
 @ENCODED
 @pytest.mark.parametrize(
-    ("value", "cause"),
+    ("value", "shown"),
     [
-        (np.nan, "nan, which cannot"),
-        (-np.nan, "nan, which cannot"),
-        (np.inf, "inf, which cannot"),
-        (-np.inf, "-inf, which cannot"),
-        (2.0**30, r"1.07374e\+09, which is too large"),
-        (-(2.0**127), r"-1.70141e\+38, which is too large"),
+        (np.nan, "nan"),
+        (-np.nan, "nan"),
+        (np.inf, "inf"),
+        (-np.inf, "-inf"),
+        (2.0**30, "1.07374e+09"),
+        (-(2.0**127), "-1.70141e+38"),
     ],
 )
-def test_a_value_that_no_scale_can_hold_is_refused_by_its_source(dtype, value, cause):
+def test_a_value_that_no_scale_can_hold_is_refused_by_its_source(dtype, value, shown):
     experts = normal(3, 4, 512)
     experts[1, 2, 300] = value
-    with pytest.raises(DataError, match=f"file1: expert1 holds {cause}"):
+    with raised(DataError, "file1", "expert1", shown):
         written(quantized(stack(experts), dtype), **LARGE)
-    with pytest.raises(DataError, match=f"w: w holds {cause}"):
+    with raised(DataError, "w:", shown):
         written(quantized(matrix(to_bfloat(experts)[0], dtype=BF16), dtype), **LARGE)
 
 
@@ -127,14 +128,14 @@ def test_a_row_may_be_longer_than_a_piece():
 def test_a_stored_scale_that_is_not_finite_is_refused(dtype, field, scale):
     data = random_blocks(dtype, 3, 2)
     data.view(BLOCK_TYPES[dtype].layout)[field][2, 1] = scale
-    with pytest.raises(DataError, match=f"blocks: w has a {dtype.code} block whose scale is NaN or infinite"):
+    with raised(DataError, "blocks", dtype.code, "scale", "NaN"):
         written(copy_of("w", dequantized(in_blocks(data, dtype))))
 
 
 def test_an_exponent_that_stands_for_nan_is_refused():
     data = random_blocks(MXFP4, 3, 2)
     data.view(BLOCK_TYPES[MXFP4].layout)["e"][2, 1] = 255
-    with pytest.raises(DataError, match="MXFP4"):
+    with raised(DataError, "MXFP4"):
         written(copy_of("w", dequantized(in_blocks(data, MXFP4))))
 
 

@@ -20,8 +20,10 @@ from streamconv.engine.comparison import compare
 from streamconv.engine.ledger import ChecksumError, Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
+from streamconv.errors import DataError
 from streamconv.publishing.journal import fingerprint
 from streamconv.storage.local import LocalFile
+from tests.support.plain import raised
 from tests.support.trial_ops import Mean, budget, normal, quantized, rounded, scale_every_tensor, stored, written
 
 INT8 = BY_NAME["int8"]
@@ -49,7 +51,7 @@ def test_the_crc_of_every_tensor_in_a_tuple_is_checked():
     assert ledger.behind([copy_of("w", mean)]) == [0, 1]
     written(mean, ledger=ledger)
     assert all(ledger.passed)
-    with pytest.raises(ChecksumError, match="source1"):
+    with raised(ChecksumError, "source1"):
         written(mean, ledger=Ledger(Checksums([right[0], replace(right[1], crc32=1)])))
 
 
@@ -103,13 +105,13 @@ def test_integers_round_to_even_and_never_wrap(name):
     expected = np.array([0, 2, 2, 0, limits.min, int(below_the_top)], name)
     assert written(rounded(stored("w", values), name)) == expected.tobytes()
     for wrong in (limits.max + 1, limits.min * 2 - 1, np.nan, np.inf):
-        with pytest.raises(streamconv.DataError, match=f"does not fit in {name}"):
+        with raised(DataError, name):
             written(rounded(stored("w", np.array([1, wrong], np.float32)), name))
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float16"])
 def test_a_finite_value_may_not_overflow_a_fixed_float(name):
-    with pytest.raises(streamconv.DataError, match=f"gives -70000, which does not fit in {name}"):
+    with raised(DataError, -70000, name):
         written(rounded(stored("w", np.array([1, -70_000], np.float32)), name))
 
 

@@ -3,8 +3,9 @@
 import pytest
 
 from streamconv.core.pipeline_index import inner_path, listed_folders
+from streamconv.errors import ConfigError, SourceError
 from streamconv.storage.local import LocalPlace
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 
 @pytest.mark.parametrize(
@@ -31,10 +32,15 @@ def test_the_folder_itself_is_not_a_subfolder():
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [("[", "is damaged"), ("[{}]", "is damaged"), ('[{"path": 1}]', "is damaged"), ('[{"path": "../a"}]', "outside")],
+    ("text", "kind", "names"),
+    [
+        ("[", ConfigError, ["modules.json"]),
+        ("[{}]", ConfigError, ["modules.json"]),
+        ('[{"path": 1}]', ConfigError, ["modules.json"]),
+        ('[{"path": "../a"}]', SourceError, ["modules.json", "../a"]),
+    ],
 )
-def test_a_wrong_index_is_refused(text, cause):
+def test_a_wrong_index_is_refused(text, kind, names):
     write("in/modules.json", text)
-    with refused(cause):
+    with refusal(kind, *names):
         list(listed_folders(LocalPlace("in")))

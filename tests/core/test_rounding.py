@@ -1,4 +1,7 @@
-"""Every cast against exact arithmetic, with each set of instructions that numkong has for this processor."""
+"""Every cast against exact arithmetic, with each set of instructions that numkong has for this processor.
+
+It has passed on x86-64, and on Arm under QEMU.
+"""
 
 from itertools import permutations
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-import streamconv
 from streamconv.core import plans
 from streamconv.core.dtypes import BY_CODE, F32, DType
 from streamconv.core.plans import WeightsFile
@@ -20,8 +19,9 @@ from streamconv.engine.comparison import Counterparts, compare, compare_padding
 from streamconv.engine.distance import measure
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import ALIGNMENT, Sink
+from streamconv.errors import DataError, VerificationError
 from streamconv.storage.local import LocalFile
-from tests.support.plain import flip
+from tests.support.plain import flip, raised
 from tests.support.trial_ops import Q8_0, ToQ8, budget, normal, q8_bytes, stored, written
 
 Q4_K = DType("Q4_K", "q4_k", bits=144 * 8, block=256)
@@ -54,7 +54,7 @@ def test_stored_blocks_are_sliced_padded_and_copied(sizes):
     assert tensor.has_fixed_dtype
     padded = with_rows(rows(tensor, 5, 18), {13: Recipe("zeros", Q4_K, (2, 3), (), zeros=6)})
     assert written(padded, **sizes) == data[5:18].tobytes() + bytes(6 * 144)
-    with pytest.raises(TypeError, match="only an op"):
+    with raised(TypeError, "op"):
         written(replace(tensor, dtype=F32))
 
 
@@ -74,10 +74,10 @@ def test_one_wrong_byte_is_found_in_its_block(byte):
         assert distance().differing == 0
         flip("out", (30 * 3 + 2) * 34 + byte)
         assert (distance().differing, distance().at) == (1, (30, 2))
-        with pytest.raises(streamconv.VerificationError, match=r"differs at \[30, 2\]: it holds the block"):
+        with raised(VerificationError, "[30, 2]", "block"):
             compare(engine, [recipe], {"w": output()}, id)
         engine.halt()
-        with pytest.raises(streamconv.DataError, match=r"w at \[30, 2\] is no copy"):
+        with raised(DataError, "[30, 2]", "is no copy"):
             run_checks(engine, [Check("equal", recipe, copy_of("w", output()), "is no copy", "")])
 
 
@@ -156,8 +156,8 @@ def test_damaged_or_missing_padding_fails_verification():
     for byte in (offsets[0] - 1, offsets[1] - 1, file.size - 1):
         write_file(file)
         flip("out", byte)
-        with pytest.raises(streamconv.VerificationError, match="should be zeros"):
+        with raised(VerificationError, "padding"):
             compare_padding(file, LocalFile("out"))
     os.truncate("out", file.size - 1)
-    with pytest.raises(streamconv.VerificationError, match="bytes, and should have"):
+    with raised(VerificationError, f"{file.size - 1:,}", f"{file.size:,}"):
         compare_padding(file, LocalFile("out"))

@@ -3,8 +3,9 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import DataError
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import refused
+from tests.support.plain import refusal
 
 TARGETS = [torch.bfloat16, torch.float16, torch.float32]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
@@ -57,5 +58,5 @@ def test_float32_without_large_values_needs_no_second_pass_to_give_the_same_floa
 )
 def test_a_finite_value_may_not_become_infinite(source, value, target):
     save_file({"big.one": torch.tensor([torch.nan, torch.inf, 1, value], dtype=source)}, "w.safetensors")
-    with refused(r"big\.one.*infinite", streamconv.DataError):
+    with refusal(DataError, "big.one", f"{value:g}", "--dtype"):
         streamconv.convert("w.safetensors", "out", dtype=target)

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-import streamconv
 from streamconv.core.dtypes import BF16, F16, F32, F64
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Check, copy_of, dense
 from streamconv.engine import checks
 from streamconv.engine.pool import Engine
+from streamconv.errors import DataError
 from streamconv.storage.local import LocalFile
-from tests.support.plain import write
+from tests.support.plain import raised, write
 
 SHAPE = (30, 40)
 
@@ -32,7 +32,7 @@ def check(relation, tensor, other=None):
 
 
 def wrong_at(at):
-    return pytest.raises(streamconv.DataError, match=rf"a at \[{at[0]}, {at[1]}\] is wrong")
+    return raised(DataError, f"[{at[0]}, {at[1]}]", "is wrong")
 
 
 @pytest.mark.parametrize("at", [(0, 0), (17, 31), (29, 39)])
@@ -66,7 +66,7 @@ def test_a_rounding_is_the_bfloat16_just_below_or_just_above(step):
     exact[0, 0] = np.nan  # which may have been rounded to anything
     master = stored("b", exact, F32)
     check("rounded", stored("a", rounded.astype(np.uint16), BF16), master)
-    with pytest.raises(streamconv.DataError):
+    with pytest.raises(DataError):
         check("equal", stored("a", rounded.astype(np.uint16), BF16), master)
     rounded[21, 3] = below[21, 3] + step
     with wrong_at((21, 3)):

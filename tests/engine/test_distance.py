@@ -74,7 +74,7 @@ def test_a_rounding_is_named_and_is_not_the_same(wide, narrow, stored, small_til
     a[:400], a[500] = 1, NAN
     b = a.to(getattr(torch, narrow)).to(getattr(torch, stored))
     found = compared(a, b)
-    assert (found.same, found.verdict) == (False, f"Not the same model: B is A rounded to {narrow}.")
+    assert (found.same, found.rounded) == (False, ("B", narrow))
     assert compared(b, a).rounded == ("A", narrow)
     b[0] = 2
     assert compared(a, b).rounded is None

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import mmap
 import os
 import subprocess
@@ -16,8 +17,9 @@ import streamconv
 from streamconv.core import plans
 from streamconv.engine import sink, spool
 from streamconv.engine.worker import Worker
+from streamconv.errors import SourceChangedError
 from tests.support.numpy_models import arrays, assert_same_arrays, llmc_as_hf, random_llmc
-from tests.support.plain import contents, refused
+from tests.support.plain import contents, raised, refusal
 
 
 @pytest.fixture
@@ -113,7 +115,7 @@ def test_windows_writes_each_byte_once(expected, tiny_tiles, monkeypatch):
 def test_without_ftruncate_a_lengthened_staged_file_is_given_up(monkeypatch):
     Path("staged").write_bytes(bytes(11))
     monkeypatch.setattr(os, "ftruncate", failing(errno.ENOSYS))
-    with pytest.raises(OSError, match="not implemented"):
+    with raised(OSError, os.strerror(errno.ENOSYS)):
         sink.Sink(Path("staged"), 10)
     assert not Path("staged").exists()
 
@@ -151,7 +153,7 @@ def test_a_source_that_changes_gives_an_error(tiny_tiles, change, moment):
         if done >= moment * total and pending:
             pending.pop()()
 
-    with refused("changed while", streamconv.SourceChangedError):
+    with refusal(SourceChangedError, "model.bin"):
         streamconv.convert("model.bin", "out", progress=progress)
 
 
@@ -168,8 +170,7 @@ main()
 
 def test_a_source_that_shrinks_under_its_map_gives_no_bus_error():
     random_llmc()
-    done = subprocess.run(
-        [sys.executable, "-c", SHRINK_UNDER_A_MAP, "convert", "model.bin", "out"], capture_output=True, text=True
-    )
+    arguments = [sys.executable, "-c", SHRINK_UNDER_A_MAP, "convert", "model.bin", "out", "--json"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
     assert (done.returncode, os.listdir()) == (1, ["model.bin"])
-    assert "changed while" in done.stderr
+    assert json.loads(done.stdout)["error"]["kind"] == "SourceChangedError"

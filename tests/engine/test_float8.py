@@ -5,10 +5,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-import streamconv
 from streamconv.core.casts import narrow, non_finite
 from streamconv.core.dtypes import F8_E4M3, F32
 from streamconv.core.tensors import Computed, copy_of
+from streamconv.errors import DataError
+from tests.support.plain import raised
 from tests.support.trial_ops import Mean, normal, quantized, stored, written
 
 
@@ -49,5 +50,5 @@ def test_a_recipe_may_be_cast_to_fp8_unless_it_overflows(source, computed):
     values = normal(20, 30).astype(source)
     assert cast(values) == torch_codes(values, "float8_e4m3fn").tobytes()
     values[7, 7] = 500
-    with pytest.raises(streamconv.DataError, match="holds 500"):
+    with raised(DataError, 500):
         cast(values)

@@ -13,13 +13,14 @@ import streamconv
 from streamconv.core import plans
 from streamconv.core.checksums import Checksum, Checksums
 from streamconv.engine import ledger as checksums
-from streamconv.engine.ledger import Ledger
+from streamconv.engine.ledger import ChecksumError, Ledger
 from streamconv.engine.windows import Windows
+from streamconv.errors import VerificationError
 from streamconv.storage.local import LocalFile
 from tests.support import zero
 from tests.support.distributed import save_dcp
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import flip, refused, write
+from tests.support.plain import flip, raised, refusal, write
 from tests.support.publishing import stop_at
 from tests.support.servers import FileServer
 from tests.support.sources import fused, hf_model
@@ -44,7 +45,7 @@ def member(path, name):
 
 
 def damaged(name="data/0", file="w.pt"):
-    return refused(f"{file}: is damaged: its member {name}, .* fails its CRC", streamconv.DataError)
+    return refusal(ChecksumError, file, name)
 
 
 @pytest.mark.parametrize("options", [{}, {"no_mmap": True}, {"dtype": "bf16", "max_shard_size": 5000}])
@@ -114,7 +115,7 @@ def test_damage_that_an_interrupted_run_has_already_written(tiny_tiles):
     with pytest.raises(KeyboardInterrupt):
         streamconv.convert("w.pt", "out", progress=stop_at(0.2))
     reports = []
-    with pytest.raises(streamconv.DataError, match="fails its CRC"):
+    with raised(ChecksumError, "w.pt", "data/0"):
         streamconv.convert("w.pt", "out", progress=lambda done, total: reports.append(done / total))
     assert min(filter(None, reports)) > 0.2
     assert [path.name for path in Path().iterdir()] == ["w.pt"]
@@ -138,7 +139,7 @@ def test_a_rank_of_zero():
     file = zero.optimizer_file(1)
     chunk = streamconv.inspect(zero.TAG, master_weights=True).source.tensors["model.norm.weight"].chunks[1]
     flip(file, chunk.offset)
-    with damaged(r"data/\d+", file.name):
+    with damaged("data/", file.name):
         streamconv.convert(zero.TAG, "out")
 
 
@@ -174,7 +175,7 @@ def test_verify_blames_a_source_that_was_damaged_after_converting(tiny_tiles, at
     torch.save({"w": torch.randn(4000, 50)[:-1]}, "w.pt")
     streamconv.convert("w.pt", "out")
     flip("w.pt", member("w.pt", "data/0")[at])
-    with refused("the source itself is damaged", streamconv.VerificationError):
+    with refusal(VerificationError, "w.pt", "data/0", "CRC"):
         streamconv.verify("w.pt", "out")
 
 
@@ -226,5 +227,5 @@ def test_a_torch_files_checksums_are_checked():
     chunk = streamconv.inspect(fused()).source.tensors["norm.weight"].chunks[0]
     flip(chunk.file.path, chunk.offset)
     streamconv.convert("checkpoint", "out", ignore_checksums=True)
-    with refused("fails its CRC", streamconv.VerificationError):
+    with refusal(VerificationError, "model.pt", "CRC"):
         streamconv.verify("checkpoint", "out")

@@ -12,7 +12,6 @@ import pytest
 from msgspec.structs import replace
 from threadpoolctl import threadpool_info, threadpool_limits
 
-import streamconv
 from streamconv.core import plans
 from streamconv.core.dtypes import F16, F32
 from streamconv.core.plans import Budget, WeightsFile
@@ -21,9 +20,10 @@ from streamconv.engine import bus_errors, file_writer, pool, sink
 from streamconv.engine.blas import blas_on_one_thread
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
+from streamconv.errors import SourceError
 from streamconv.memory.projection import Needs
 from streamconv.storage.local import LocalFile
-from tests.support.plain import write
+from tests.support.plain import raised, write
 
 VALUES = np.arange(6000, dtype=np.float32)
 BUDGET = Budget(limit=0, peak=0, workers=3, tile=2000, window=700, mmap=True)
@@ -95,7 +95,7 @@ def test_no_worker_is_left_writing_when_a_file_is_closed(spooling, monkeypatch):
     monkeypatch.setattr(Sink, "write", fail_first_and_hold_the_rest)
     monkeypatch.setattr(pool, "wait", lambda futures: waited_for.set() or wait(futures))
     monkeypatch.setattr(Sink, "close", lambda self: at_close.append(len(writing)) or close(self))
-    with pytest.raises(OSError, match="the disk failed"):
+    with raised(OSError, "the disk failed"):
         write_file(file)
     assert set(at_close) == {0}
 
@@ -124,7 +124,7 @@ def test_leaving_the_engine_drops_the_jobs_that_wait(monkeypatch):
 
 def test_a_disk_that_fails_under_a_map_is_an_error(monkeypatch):
     monkeypatch.setattr(bus_errors, "watching", lambda _: nullcontext(bus_errors.Watch(0, 0, faulted=True)))
-    with pytest.raises(streamconv.SourceError, match="the disk failed near byte 0"):
+    with raised(SourceError, "disk", "byte 0"):
         write_file(strided((60, 70), (100, 1))[0])
 
 
@@ -134,7 +134,7 @@ def test_no_descriptor_is_left_open(monkeypatch):
     with closing(Sink(Path("out"), 10)):
         pass
     monkeypatch.setattr(sink, "_fallocate", lambda *_: errno.ENOSPC)
-    with pytest.raises(OSError, match="No space"):
+    with raised(OSError, "No space"):
         Sink(Path("out"), 10)
     assert set(os.listdir("/dev/fd")) <= before
 
@@ -155,7 +155,7 @@ def test_a_failed_flush_stops_the_run_and_records_nothing(monkeypatch):
             raise failures.pop()
 
     monkeypatch.setattr(Sink, "flush", flush)
-    with Engine(BUDGET, None) as engine, pytest.raises(OSError, match="the flush failed"):
+    with Engine(BUDGET, None) as engine, raised(OSError, "the flush failed"):
         file = strided((60, 70), (70, 1))[0]
         file_writer.write_weights(engine, file, Path("out"), [], record=records.append, advance=lambda _: None)
     assert not records

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import streamconv
+from streamconv.errors import SourceError
 from tests.support.numpy_models import arrays, assert_same_arrays, interleaved, random_llama
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.torch_pickles import Call, named, pickled, size, torch_bytes
 
 RANKS = 2
@@ -158,5 +159,5 @@ def test_the_model_comes_back_whole(save):
 @pytest.mark.parametrize("save", BY_RANKS)
 def test_a_missing_rank_is_refused(save):
     os.remove(save(arrays(random_llama())))
-    with refused("missing|lacks|shape"):
+    with refusal(SourceError, "missing"):
         streamconv.convert("run", "out")

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import ConfigError, LayoutError
 from tests.support import hostile
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, mentions, refusal, write
 from tests.support.sources import fused
 
 WORDS = [
@@ -100,20 +101,20 @@ def many_tensors():
     safetensors(b"{" + b",".join(entry % n for n in range(200_001)) + b"}")
 
 
-BEYOND_THE_LIMITS = {
-    "header's size": huge_header,
-    "tensor count": many_tensors,
-    "tensor count ": lambda: torch_zip(b"\x80\x02" + b")QK\0" * 210_000 + b"."),
-    "one entry": lambda: safetensors(
+BEYOND_THE_LIMITS = {  # by the names that the error must have
+    ("header", "67,108,864"): huge_header,
+    ("200,001", "200,000"): many_tensors,
+    ("tensor", "200,000"): lambda: torch_zip(b"\x80\x02" + b")QK\0" * 210_000 + b"."),
+    ("18,000,047", "4,096"): lambda: safetensors(
         b'{"w":{"dtype":"U8","data_offsets":[0,0],"shape":[' + b"0," * 9_000_000 + b"0]}}"
     ),
-    "pickle's size": huge_metadata,
-    "pickle's nesting": lambda: torch_zip(b"\x80\x02" + b"(" * 1_000_000),
-    "pickle's nesting ": lambda: torch_zip(b"\x80\x02)" + b"\x85" * 200_000 + b"."),
-    "pickle asks for": lambda: torch_zip(b"\x80\x02" + b"]" * 50_000_000),
-    "number of objects": shared_references,
-    "zero strides": lambda: torch.save({"w": torch.ones(1).expand(1 << 20, 1 << 20)}, "source"),
-    "damaged": lambda: torch_zip(b"\x80\x04Nr\xff\xff\xff\x7f\x8e" + b"\xff" * 7 + b"\x7f."),
+    (".metadata", "4,294,967,296"): huge_metadata,
+    ("nesting", "101"): lambda: torch_zip(b"\x80\x02" + b"(" * 1_000_000),
+    ("nesting", "100"): lambda: torch_zip(b"\x80\x02)" + b"\x85" * 200_000 + b"."),
+    ("pickle", "memory"): lambda: torch_zip(b"\x80\x02" + b"]" * 50_000_000),
+    ("objects", "1,000,000"): shared_references,
+    ("4,398,046,511,104", "limit"): lambda: torch.save({"w": torch.ones(1).expand(1 << 20, 1 << 20)}, "source"),
+    ("pickle", "damaged"): lambda: torch_zip(b"\x80\x04Nr\xff\xff\xff\x7f\x8e" + b"\xff" * 7 + b"\x7f."),
 }
 REPORT_THE_PEAK = """
 import atexit
@@ -124,21 +125,21 @@ main()
 """
 
 
-@pytest.mark.parametrize("cause", BEYOND_THE_LIMITS)
-def test_beyond_a_limit_the_refusal_is_within_the_budget(cause):
-    BEYOND_THE_LIMITS[cause]()
+@pytest.mark.parametrize("names", BEYOND_THE_LIMITS, ids=" ".join)
+def test_beyond_a_limit_the_refusal_is_within_the_budget(names):
+    BEYOND_THE_LIMITS[names]()
     done = subprocess.run(
         [sys.executable, "-c", REPORT_THE_PEAK, "convert", "source", "out"], capture_output=True, text=True
     )
     assert (done.returncode, os.listdir()) == (1, ["source"])
-    assert cause.strip() in done.stderr
+    assert mentions(done.stderr, *names), done.stderr
     assert int(done.stdout) < 128 << 20
 
 
 def test_yaml_aliases_are_not_expanded():
     levels = "".join(f"l{n + 1}: &l{n + 1} [{', '.join([f'*l{n}'] * 9)}]\n" for n in range(30))
     fused(config=f"l0: &l0 [1]\n{levels}n_heads: *l30")
-    with refused("beyond the limit of 400,000"):
+    with refusal(ConfigError, "config.yaml", "400,000"):
         streamconv.convert("checkpoint", "out")
 
 
@@ -146,5 +147,5 @@ def test_yaml_aliases_are_not_expanded():
 def test_half_a_character_in_a_manifest(change):
     streamconv.convert(fused(), "in", to="meta")
     write("in/streamconv.json", document("in/streamconv.json") | change)
-    with refused("streamconv.json"):
+    with refusal((ConfigError, LayoutError), "streamconv.json"):
         streamconv.convert("in", "out")

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import DataError, SourceError
+from streamconv.formats.discovery.run_table import RunError
 from tests.support import sources
 from tests.support.models import LinearGpt2, meta_logits, meta_state, nanogpt_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import document, refused, slots, write
+from tests.support.plain import document, mentions, refusal, slots, write
 from tests.support.sources import llmc_gpt2, llmc_llama
 
 
@@ -31,34 +33,34 @@ def test_gpt2_gives_the_logits_of_a_plain_forward_pass(version):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    ("content", "names"),
     [
-        (b"", "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS"),
-        (b"<!DOCTYPE html><html>", "web page"),
-        (b"\x01\x02\x03", "no known format"),
-        (slots(20240326, 5)[:100], "truncated"),
-        (slots(20240326, 2, 16, 100, 2, 6, 48), "version 2.*ambiguous"),
-        (slots(20240326, 3, 16, 100, 2, 6, 48, 0), "ambiguous"),
-        (slots(20240326, 9, 16, 100, 2, 6, 48, 128), "unknown version 9"),
-        (slots(20240326, 5, 16, 100, -2, 6, 48, 128), "impossible"),
-        (slots(20240326, 5, 16, 100, 2, 5, 48, 128), "impossible"),
-        (slots(20240326, 5, 16, 100, 2, 6, 48, 64), "impossible"),
-        (slots(20240326, 5, 16, 100, 2**31 - 1, 6, 48, 128), "limit"),
-        (slots(20240326, 5, 8192, 128256, 32, 32, 4096, 128256), "variant D"),
-        (slots(20240803, 3, 4, 64, 10), "debug state"),
-        (slots(20240327, 2, 4, 64), "debug state"),
-        (slots(20240328, 2, 5, 4), "tokenizer"),
-        (slots(20240520, 1, 5), "data shard"),
-        (slots(20240801, 7, 5), "data shard"),
-        (slots(20240522, 1, 5), "evaluation"),
-        (slots(20240527, 1, 1), "--master-weights"),
-        ((b"24ka" + struct.pack("<i", 2)).ljust(300), "version 2.*int8"),
+        (b"", ["empty"]),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", ["Git LFS"]),
+        (b"<!DOCTYPE html><html>", ["web page"]),
+        (b"\x01\x02\x03", ["01 02 03"]),
+        (slots(20240326, 5)[:100], ["truncated"]),
+        (slots(20240326, 2, 16, 100, 2, 6, 48), ["version 2", "ambiguous"]),
+        (slots(20240326, 3, 16, 100, 2, 6, 48, 0), ["version 3", "ambiguous"]),
+        (slots(20240326, 9, 16, 100, 2, 6, 48, 128), ["version 9"]),
+        (slots(20240326, 5, 16, 100, -2, 6, 48, 128), ["impossible"]),
+        (slots(20240326, 5, 16, 100, 2, 5, 48, 128), ["impossible"]),
+        (slots(20240326, 5, 16, 100, 2, 6, 48, 64), ["impossible"]),
+        (slots(20240326, 5, 16, 100, 2**31 - 1, 6, 48, 128), ["2,147,483,647"]),
+        (slots(20240326, 5, 8192, 128256, 32, 32, 4096, 128256), ["Llama 3", "GPT-2"]),
+        (slots(20240803, 3, 4, 64, 10), ["debug state"]),
+        (slots(20240327, 2, 4, 64), ["debug state"]),
+        (slots(20240328, 2, 5, 4), ["tokenizer"]),
+        (slots(20240520, 1, 5), ["data shard"]),
+        (slots(20240801, 7, 5), ["data shard"]),
+        (slots(20240522, 1, 5), ["evaluation"]),
+        (slots(20240527, 1, 1), ["--master-weights"]),
+        ((b"24ka" + struct.pack("<i", 2)).ljust(300), ["version 2", "int8"]),
     ],
 )
-def test_other_files_are_named_for_what_they_are(content, cause):
+def test_other_files_are_named_for_what_they_are(content, names):
     write("model.bin", content)
-    with refused(f"model.bin.*{cause}", streamconv.SourceError):
+    with refusal(SourceError, "model.bin", *names):
         streamconv.convert("model.bin", "out")
 
 
@@ -70,12 +72,12 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-@pytest.mark.parametrize(("change", "cause"), [(-4, "truncated"), (4, "oversized"), (-2 * 3 * 48 * 4, "truncated")])
-def test_the_size_must_be_exact(kind, change, cause):
+@pytest.mark.parametrize("change", [-4, 4, -2 * 3 * 48 * 4])
+def test_the_size_must_be_exact(kind, change):
     path = WRITERS[kind]()
     with open(path, "r+b") as file:
         file.truncate(path.stat().st_size + change)
-    with refused(cause):
+    with refusal(SourceError, f"{path.stat().st_size:,}", *["truncated"] * (change < 0)):
         streamconv.convert(path, "out")
 
 
@@ -103,10 +105,10 @@ def test_what_a_llama_header_does_not_record_is_called_assumed(variant, assumed)
 
 def test_llama_refuses_b0_and_real_biases():
     llmc_llama(meta_state(), "B0")
-    with refused("B0"):
+    with refusal(SourceError, "B0"):
         streamconv.convert("model.bin", "out")
     llmc_llama(meta_state(), "B", bias=0.5)
-    with refused(r"ln1b\.0 at \[0\] is not zero"):
+    with refusal(DataError, "ln1b.0", "[0]", "zero"):
         streamconv.convert("model.bin", "out")
 
 
@@ -134,8 +136,10 @@ def test_a_run_folder_gives_its_newest_complete_step():
     for step, expected in ((None, 7), (3, 3), (9, 9)):
         streamconv.convert("log", "out", step=step, overwrite=True)
         assert torch.equal(tensors()["transformer.wpe.weight"], steps[expected]["transformer.wpe.weight"].bfloat16())
-    assert streamconv.inspect("log").source.steps == {3: "complete", 7: "complete", 9: "incomplete: no DONE marker"}
-    with refused("no model for step 4.*step 3: complete"):
+    steps = streamconv.inspect("log").source.steps
+    assert (steps.keys(), steps[3], steps[7]) == ({3, 7, 9}, "complete", "complete")
+    assert mentions(steps[9], "incomplete", "DONE")
+    with refusal(RunError, "4", "step 3"):
         streamconv.convert("log", "other", step=4)
 
 
@@ -157,19 +161,19 @@ def test_master_weights_are_the_float32_model(states, tiny_tiles):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("spoil", "kind", "names"),
     [
-        (lambda path: path.unlink(), "rank 2.*missing"),
-        (lambda path: patched(path, slot10=6), "step 6"),
-        (lambda path: patched(path, slot4=0), "without master weights"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-4]), "truncated"),
-        (lambda path: run_folder(), "another model"),
+        (lambda path: path.unlink(), RunError, ["missing", "state_00000007_00002.bin"]),
+        (lambda path: patched(path, slot10=6), RunError, ["00002.bin", "step 6"]),
+        (lambda path: patched(path, slot4=0), RunError, ["00002.bin", "master weights"]),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4]), RunError, ["truncated"]),
+        (lambda path: run_folder(), DataError, ["model_00000007.bin", "wte", "master weight"]),
     ],
 )
-def test_master_weights_need_every_rank_of_this_step(spoil, cause):
+def test_master_weights_need_every_rank_of_this_step(spoil, kind, names):
     run_folder(ranks=4)
     spoil(Path("log/state_00000007_00002.bin"))
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("log", "out", master_weights=True)
 
 

@@ -9,8 +9,11 @@ import pytest
 import torch
 
 from streamconv.formats.detect import open_checkpoint
+from streamconv.formats.discovery.subfolders import NoModelError
+from streamconv.formats.discovery.trainer_state import NoWeightsError
+from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.options import Options
-from tests.support.plain import refused
+from tests.support.plain import mentions, refusal
 
 MEGATRON = {
     "embedding.word_embeddings.weight": torch.ones(8, 4),
@@ -51,7 +54,7 @@ def adam_state():
 def test_training_state_is_known_by_its_content(make):
     path = save(make(), "in/a.pt")
     for source in (path, "in"):
-        with refused("only training state|no tensors"):
+        with refusal(NoModelError if source == "in" else NoWeightsError):
             opened(source)
     save(LLAMA, "in/b.pt")
     assert opened("in").tensors.keys() == LLAMA.keys()
@@ -68,7 +71,7 @@ def test_a_key_still_copies_training_state():
 
 
 def test_a_bookkeeping_name_that_the_user_gives_is_a_model_only_if_it_holds_weights():
-    assert "not a model" in opened(save({"tokens": torch.arange(9)}, "data.pt")).incomplete
+    assert mentions(opened(save({"tokens": torch.arange(9)}, "data.pt")).incomplete, "data.pt")
     assert opened(save({"model": LLAMA, "optimizer": adam_state()}, "train_state.pt")).incomplete is None
 
 
@@ -81,25 +84,31 @@ def deepspeed(stage=2, **others):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    ("content", "names"),
     [
-        (megatron(tensor_model_parallel_size=2), "tensor_model_parallel_size = 2"),
-        (megatron(tensor_model_parallel_size=2, padded_vocab_size=16, vocab_size=7), "tensor_model_parallel_size = 2"),
-        (megatron(pipeline_model_parallel_size=4, padded_vocab_size=8), "pipeline_model_parallel_size = 4"),
-        (megatron(expert_model_parallel_size=2, padded_vocab_size=8), "expert_model_parallel_size = 2"),
-        (megatron(LLAMA, tensor_model_parallel_size=2) | {"checkpoint_version": 3.0}, "one rank"),
-        (megatron(LLAMA, tensor_model_parallel_size=2, vocab_size=16), "one rank"),
-        (megatron(LLAMA, pipeline_model_parallel_size=2, num_layers=2), "one rank"),
-        ({"state_dict": MEGATRON, "hyper_parameters": {"cfg": {"tensor_model_parallel_size": 2}}}, "one rank"),
-        (deepspeed(mp_world_size=2), "mp_world_size is 2"),
-        (deepspeed(stage=3), "stage 3.*Name the folder"),
-        (deepspeed(num_experts=[8]), "experts"),
+        (megatron(tensor_model_parallel_size=2), ["tensor_model_parallel_size", "2"]),
+        (
+            megatron(tensor_model_parallel_size=2, padded_vocab_size=16, vocab_size=7),
+            ["tensor_model_parallel_size", "2"],
+        ),
+        (megatron(pipeline_model_parallel_size=4, padded_vocab_size=8), ["pipeline_model_parallel_size", "4"]),
+        (megatron(expert_model_parallel_size=2, padded_vocab_size=8), ["expert_model_parallel_size", "2"]),
+        (megatron(LLAMA, tensor_model_parallel_size=2) | {"checkpoint_version": 3.0}, ["rank", "parallel_size"]),
+        (megatron(LLAMA, tensor_model_parallel_size=2, vocab_size=16), ["rank", "parallel_size"]),
+        (megatron(LLAMA, pipeline_model_parallel_size=2, num_layers=2), ["rank", "parallel_size"]),
+        (
+            {"state_dict": MEGATRON, "hyper_parameters": {"cfg": {"tensor_model_parallel_size": 2}}},
+            ["rank", "parallel_size"],
+        ),
+        (deepspeed(mp_world_size=2), ["mp_world_size", "2"]),
+        (deepspeed(stage=3), ["stage 3", "optim_states.pt"]),
+        (deepspeed(num_experts=[8]), ["experts"]),
     ],
 )
-def test_one_rank_is_refused_whatever_the_options(content, cause):
+def test_one_rank_is_refused_whatever_the_options(content, names):
     path = save(content)
     for options in ({}, {"key": "."}, {"from_": "none", "drop": ("*embed*",)}):
-        with refused(cause):
+        with refusal(OneRankError, *names):
             opened(path, **options)
 
 
@@ -119,7 +128,7 @@ def test_a_whole_model_may_record_how_it_was_trained(content):
 
 def test_where_no_tensor_can_tell_the_files_own_word_holds():
     path = save(megatron(LLAMA, tensor_model_parallel_size=2))
-    with refused("seems to be one rank.*--ignore-key tensor_model_parallel_size"):
+    with refusal(OneRankError, "--ignore-key tensor_model_parallel_size"):
         opened(path)
     assert len(opened(path, ignore_key=("tensor_model_parallel_size",)).tensors) == 2
 
@@ -135,7 +144,7 @@ def test_where_no_tensor_can_tell_the_files_own_word_holds():
 def test_ranks_that_only_their_names_give_away(name, sources):
     paths = [save(LLAMA, name.format(rank)) for rank in range(2)]
     for source in (*sources, *paths):
-        with refused("does not join these ranks"):
+        with refusal(OneRankError, "pipeline" if "layer" in name else "mp_rank"):
             opened(source)
 
 

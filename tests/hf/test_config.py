@@ -7,9 +7,10 @@ from msgspec import UNSET
 
 from streamconv.architectures.llama import LLAMA
 from streamconv.core.dtypes import BF16
+from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig, normalized
 from streamconv.hf.quirks import Quirk
-from tests.support.plain import refused
+from tests.support.plain import refusal
 from tests.support.trial_ops import normal, stored
 
 OF_LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": 48, "num_attention_heads": 6}
@@ -68,7 +69,7 @@ def test_set_changes_a_stated_or_an_omitted_key_and_refuses_any_other(architectu
     config, changes = HfConfig(OF_LLAMA), {"hidden_size": 96, "rms_norm_eps": 0.5}
     assert config.with_overrides(changes, architecture).items() >= (OF_LLAMA | changes).items()
     assert config == OF_LLAMA
-    with refused("hiden_size.*hidden_size"):
+    with refusal(ConfigError, "hiden_size", "hidden_size"):
         config.with_overrides({"hiden_size": 96}, architecture)
 
 

@@ -4,10 +4,11 @@ import pytest
 import transformers
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support import classes
 from tests.support.models import HEADS, KV_HEADS, LAYERS
 from tests.support.outputs import assert_logits, load, logits
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.sources import hf_folder
 
 
@@ -45,7 +46,7 @@ def test_a_size_that_is_omitted_and_that_the_tensors_show_is_written(architectur
 def test_an_omitted_size_whose_default_does_not_fit_is_refused_until_it_is_given(architecture, key, value):
     expected = logits(hf_folder(architecture))
     edit_config(without=[key])
-    with refused(f"--set {key}"):
+    with refusal(MismatchError, f"--set {key}"):
         streamconv.convert("hf", "out")
     streamconv.convert("hf", "out", set={key: value})
     assert_logits(expected)
@@ -65,7 +66,7 @@ def test_an_omitted_key_whose_default_fits_stays_omitted():
 def test_the_model_type_must_lead_to_the_class(architecture, model_type):
     expected = logits(hf_folder(architecture, pad_token_id=0))
     edit_config(model_type=model_type)
-    with refused(f"--set model_type={architecture}"):
+    with refusal(MismatchError, f"--set model_type={architecture}"):
         streamconv.convert("hf", "out")
     streamconv.convert("hf", "out", set={"model_type": architecture})
     assert_logits(expected)
@@ -96,7 +97,7 @@ def test_a_language_model_under_its_multimodal_config_is_refused():
     model = classes.tiny("Gemma3ForCausalLM")
     model.save_pretrained("hf")
     transformers.Gemma3Config(text_config=model.config, architectures=["Gemma3ForCausalLM"]).save_pretrained("hf")
-    with refused("text_config"):
+    with refusal(MismatchError, "text_config"):
         streamconv.convert("hf", "out")
 
 
@@ -104,7 +105,7 @@ def test_a_language_model_under_its_multimodal_config_is_refused():
 def test_a_list_by_layer_must_have_an_entry_for_each(architecture):
     hf_folder(architecture)
     fewer = {"drop": [f"model.layers.{LAYERS - 1}.*"], "set": {"num_hidden_layers": LAYERS - 1}}
-    with refused(f"layer_types has {LAYERS} entries"):
+    with refusal(MismatchError, "layer_types", LAYERS, "num_hidden_layers"):
         streamconv.convert("hf", "out", **fewer)
     fewer["set"]["layer_types"] = document("hf/config.json")["layer_types"][:-1]
     streamconv.convert("hf", "out", **fewer)

@@ -1,6 +1,7 @@
 """--diagnose, on sources that torch has rearranged. Each fix, applied as printed, must give the model back."""
 
 import json
+import re
 import shlex
 from functools import cache
 
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import ReadOptionError
 from streamconv.inference.diagnose.metrics import PerplexityMetric, Score
 from streamconv.inference.runtime.scheduler import Scheduler
 from streamconv.inference.sampling import PARAGRAPH
@@ -18,7 +20,7 @@ from streamconv.layout.toml_format import line_of
 from tests.support.mistakes import each, in_rope, save_mistaken, stating, swapped
 from tests.support.models import HEAD, HEADS, KV_HEADS, VOCAB, WIDTH
 from tests.support.outputs import logits, tensors
-from tests.support.plain import command, contents, refused, write
+from tests.support.plain import command, contents, mentions, noted, refusal, write
 from tests.support.sampling import blocks_of, letters_tokenizer, save_reference, with_fix
 from tests.support.sources import hf_model
 
@@ -99,8 +101,8 @@ def test_a_scaling_that_hides_within_the_tolerance_is_found_unasked():
     model.save_pretrained("hf")
     assert streamconv.sample("hf", reference="reference.pt").diagnosis is None
     done = command("sample", "hf", "--reference", "reference.pt", "--set", "rope_scaling=null")
-    assert (done.returncode, "reference.pt matches" in done.stdout) == (1, True)
-    fix = shlex.split(done.stdout.partition("Fix        Give ")[2].splitlines()[0])
+    assert done.returncode == 1
+    fix = shlex.split(re.search("--set '?rope_scaling=.*", done.stdout)[0])
     assert json.loads(fix[1].removeprefix("rope_scaling=")) | {"rope_theta": 5e5} == scaling
 
 
@@ -109,8 +111,10 @@ def test_a_fix_that_is_not_the_whole_story_says_so():
     save_reference(model, [], IDS)
     save_mistaken(model, INTERLEAVED, in_rope(rope_theta=1e4))
     result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
-    assert [mistake.change for mistake in result.diagnosis.mistakes] == ["RoPE's pairs adjacent (interleaved)"]
-    assert "still differs" in result.notes[-1]
+    (mistake,) = result.diagnosis.mistakes
+    assert mentions(mistake.change, "RoPE", "interleaved")
+    assert not result.reference.matches
+    assert noted(result.notes, "sampling", "fix", "reference")
 
 
 def test_a_fused_matrix_in_a_users_layout():
@@ -127,9 +131,9 @@ def test_a_fused_matrix_in_a_users_layout():
             state[f"{i}.{fused}"] = torch.cat(matrices, 1).flatten(0, 1)
     save_file(state, "hf/model.safetensors")
     write("mine.toml", streamconv.layouts("hf-llama") + "\n".join(rules) + "\n")
-    suggested = streamconv.convert("hf", "wrong", from_="mine.toml", set={"hidden_act": "silu"}).plan.notes[-1]
-    assert "streamconv sample --diagnose" in suggested
-    assert not any("--diagnose" in note for note in streamconv.plan("wrong", from_="hf", to="meta").notes)
+    notes = streamconv.convert("hf", "wrong", from_="mine.toml", set={"hidden_act": "silu"}).plan.notes
+    assert noted(notes, "output", "streamconv sample", "--diagnose")
+    assert not noted(streamconv.plan("wrong", from_="hf", to="meta").notes, "output", "--diagnose")
     diagnosis = streamconv.sample("hf", reference="reference.pt", diagnose=True, from_="mine.toml").diagnosis
     assert_fixed(model, diagnosis, 2)
 
@@ -177,16 +181,17 @@ def test_perplexity_finds_a_mistake_and_changes_nothing():
     done = command(*arguments)
     assert (done.returncode, done.stderr, contents(".")) == (1, "", before)
     diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
-    assert all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
-    assert "streamconv layouts hf-llama > fixed.toml" in done.stdout
+    assert diagnosis.rules and all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
+    assert mentions(done.stdout, "streamconv layouts hf-llama > fixed.toml")
     assert_fixed(trained(), diagnosis, 1)
 
 
 def test_the_right_model_raises_no_alarm_and_says_what_stays_open():
     done = command(*by_perplexity(trained()))
     assert done.returncode == 0
-    assert "No alternative is clearly better" in done.stdout
-    assert "hidden_act = gelu_new, gelu" in done.stdout.partition("could not be told apart")[2]
+    assert mentions(done.stdout, "hidden_act", "gelu_new")
+    diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
+    assert (diagnosis.verdict, diagnosis.mistakes) == ("none better", [])
 
 
 def test_a_gain_that_only_late_tokens_have_is_no_mistake():
@@ -202,8 +207,8 @@ def test_a_gain_that_only_late_tokens_have_is_no_mistake():
 def test_an_untrained_model_cannot_be_judged_by_perplexity():
     done = command(*by_perplexity(hf_model("llama", max_position_embeddings=128), MINUS_ONE))
     assert done.returncode == 0
-    assert "too untrained to judge" in done.stdout
-    with refused("at least 32 are needed"):
+    assert streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis.verdict == "cannot judge"
+    with refusal(ReadOptionError, "text.txt", "11", "32"):
         streamconv.sample("hf", text=write("text.txt", "Too short.").name, diagnose=True)
 
 

@@ -8,15 +8,15 @@ import torch
 from safetensors.torch import save_file
 from transformers.activations import ACT2FN
 
-import streamconv
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import Activation
+from streamconv.errors import ConfigError
 from streamconv.inference.models.layers import ACTIVATIONS
 from streamconv.inference.runtime.scheduler import Scheduler
 from tests.support import frontier, sources
 from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state
 from tests.support.outputs import tensors
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.sampling import loaded, network_logits
 from tests.support.sources import hf_model
 
@@ -144,13 +144,16 @@ def test_only_the_chosen_experts_are_read(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("scaling", "cause"),
+    ("scaling", "names"),
     [
-        ({"rope_type": "novel", "factor": 2.0}, "of the type novel"),
-        ({"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 3}, "cannot be computed"),
+        ({"rope_type": "novel", "factor": 2.0}, ["RoPE", "novel"]),
+        (
+            {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 3},
+            ["rope_scaling", "long_factor"],
+        ),
     ],
 )
-def test_a_rope_that_cannot_be_run_is_refused(scaling, cause):
+def test_a_rope_that_cannot_be_run_is_refused(scaling, names):
     sources.hf_folder("llama")
-    with refused(cause, streamconv.ConfigError):
+    with refusal(ConfigError, *names):
         our_logits("hf", IDS, set={"rope_scaling": scaling | {"original_max_position_embeddings": 8}})

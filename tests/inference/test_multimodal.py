@@ -9,10 +9,11 @@ import torch
 import transformers
 
 import streamconv
+from streamconv.errors import MismatchError, SourceError, UsageError
 from tests.support.adapters import adapt
 from tests.support.classes import TOKENS
 from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.sampling import letters_tokenizer
 
 PROMPT, SCORED = "Acat", "Thevillageliesatthe"  # Qwen's tokenizer class would drop this vocabulary's spaces
@@ -109,7 +110,7 @@ def test_an_omni_model_runs_its_thinker():
 
 def test_a_model_that_fails_only_as_it_generates_is_refused():
     saved_omni()
-    with refused("", streamconv.SourceError):
+    with refusal(SourceError, "transformers"):
         streamconv.sample("hf", tokens=2)
 
 
@@ -130,7 +131,7 @@ def test_a_value_head_can_be_dropped():
     model = saved("qwen3_vl")
     model.v_head = torch.nn.Linear(32, 1, bias=False)
     model.save_pretrained("hf")
-    with pytest.raises(streamconv.MismatchError) as refusal:
+    with pytest.raises(MismatchError) as refusal:
         streamconv.sample("hf")
     assert refusal.value.arguments == ["--drop", "v_head.weight"]
     assert_runs_as(model, drop=["v_head.weight"])
@@ -138,7 +139,7 @@ def test_a_value_head_can_be_dropped():
 
 def test_a_class_that_needs_an_image_is_refused():
     saved("blip-2")
-    with refused("", streamconv.SourceError):
+    with refusal(SourceError, "transformers", "pixel_values"):
         streamconv.sample("hf")
 
 
@@ -147,5 +148,5 @@ def test_a_language_model_that_numpy_knows_needs_no_transformers(model_type, mon
     saved(model_type)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert streamconv.sample("hf", text="text.txt", tokens=1).perplexity > 1
-    with refused("--text-only", streamconv.UsageError):
+    with refusal(UsageError, "--text-only"):
         streamconv.sample("hf", diagnose=True)

@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import DataError, SourceError
 from tests.support.classes import tiny
 from tests.support.models import TOKENS, VOCAB, LinearGpt2
 from tests.support.outputs import tensors
-from tests.support.plain import command, refused
+from tests.support.plain import command, mentions, noted, refusal
 from tests.support.sampling import blocks_of, save_reference
 from tests.support.sources import hf_model
 
@@ -44,7 +45,7 @@ def test_the_first_layer_that_differs_is_named(model):
     save_reference(model, blocks_of(model), BATCH)
     done = command("sample", "hf", "--reference", "reference.pt")
     assert (done.returncode, done.stderr) == (1, "")
-    assert "differs, first at layer 1" in done.stdout
+    assert mentions(done.stdout, "reference.pt", "layer 1")
     found = json.loads(command("sample", "hf", "--reference", "reference.pt", "--json").stdout)["reference"]
     theirs = model(BATCH).logits
     relative = ((expected - theirs).norm(dim=-1) / theirs.norm(dim=-1)).square().mean().sqrt()
@@ -78,7 +79,7 @@ def test_the_tolerance_suits_the_dtype_even_if_the_logits_were_widened(model, dt
     result = streamconv.sample("hf", reference="reference.safetensors")
     assert (result.passed, result.reference.dtype) == (True, dtype)
     assert result.reference.errors["the logits"] > 1e-4
-    assert "Save one in float32" in result.notes[0]
+    assert noted(result.notes, "sampling", dtype, "float32")
     assert not against("reference.safetensors", set={"hidden_act": "relu"}).matches
 
 
@@ -95,7 +96,7 @@ def test_rounded_weights_are_given_as_a_possible_cause(model):
     streamconv.convert("hf", "out", dtype="bf16")
     result = streamconv.sample("out", reference="reference.pt")
     assert not result.passed
-    assert "not rounded to bfloat16" in result.notes[0]
+    assert noted(result.notes, "sampling", "weights", "bfloat16")
 
 
 def test_a_model_that_computes_nan_differs(model):
@@ -107,24 +108,24 @@ def test_a_model_that_computes_nan_differs(model):
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
+    ("changes", "kind", "names"),
     [
-        ({"logits": None, "output": torch.ones(3)}, "is no reference.*output"),
-        ({"ids": BATCH.float()}, "should be integers"),
-        ({"ids": BATCH + 50}, "outside the model's vocabulary"),
-        ({"ids": BATCH - 50}, "outside the model's vocabulary"),
-        ({"ids": torch.zeros(1, 5000, dtype=torch.long)}, "5,000 tokens, beyond the limit"),
-        ({"ids": BATCH[:, :5]}, r"should be floats, \[3, 5, features\]"),
-        ({"attention_mask": BATCH > 20}, "hides some tokens"),
-        ({"logits": torch.ones(3, 12, 5000)}, "5,000 features, and the model's has 100"),
-        ({"logits": torch.ones(3, 12, 2)}, "2 features, and the model's has 100"),
-        ({"logits": torch.full((3, 12, 100), torch.nan)}, "holds NaN"),
-        ({"layers": [torch.ones(3, 12, 48)] * 4}, "has layers.3, but the model has 3 layers"),
+        ({"logits": None, "output": torch.ones(3)}, SourceError, ["logits", "output"]),
+        ({"ids": BATCH.float()}, SourceError, ["ids", "float32"]),
+        ({"ids": BATCH + 50}, SourceError, ["vocabulary", "100"]),
+        ({"ids": BATCH - 50}, SourceError, ["vocabulary", "100"]),
+        ({"ids": torch.zeros(1, 5000, dtype=torch.long)}, SourceError, ["5,000", "4,096"]),
+        ({"ids": BATCH[:, :5]}, SourceError, ["[3, 12, 100]", "[3, 5,"]),
+        ({"attention_mask": BATCH > 20}, SourceError, ["attention_mask"]),
+        ({"logits": torch.ones(3, 12, 5000)}, SourceError, ["5,000", "100"]),
+        ({"logits": torch.ones(3, 12, 2)}, SourceError, ["logits", "2", "100"]),
+        ({"logits": torch.full((3, 12, 100), torch.nan)}, DataError, ["NaN"]),
+        ({"layers": [torch.ones(3, 12, 48)] * 4}, SourceError, ["layers.3"]),
     ],
 )
-def test_a_reference_that_cannot_be_of_this_model_is_refused(model, changes, cause):
+def test_a_reference_that_cannot_be_of_this_model_is_refused(model, changes, kind, names):
     torch.save({"ids": BATCH, "logits": model(BATCH).logits} | changes, "reference.pt")
-    with refused(f"reference.pt: .*{cause}"):
+    with refusal(kind, "reference.pt", *names):
         against()
 
 

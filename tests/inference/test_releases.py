@@ -13,7 +13,7 @@ from tests.support import quantizers
 from tests.support.frontier import tiny, with_mtp
 from tests.support.models import VOCAB
 from tests.support.outputs import tensors
-from tests.support.plain import command, document, write
+from tests.support.plain import command, document, noted, write
 from tests.support.sampling import letters_tokenizer, save_reference
 
 IDS = torch.randint(VOCAB, (1, 12), generator=torch.Generator().manual_seed(0))
@@ -25,7 +25,7 @@ def assert_runs_in_numpy(model, state=None, **config):
     write("hf/config.json", document("hf/config.json") | config)
     result = streamconv.sample("hf", reference=save_reference(model, [], IDS))
     assert result.reference.largest_difference < 1e-4
-    assert not any("with transformers" in note for note in result.notes)
+    assert not noted(result.notes, "sampling", "transformers")
 
 
 def saved(model_type, **settings):

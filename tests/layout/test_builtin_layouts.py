@@ -13,6 +13,9 @@ import yaml
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, DataError, LayoutError, MismatchError, SourceError
+from streamconv.model.resolve import NoLayoutError
 from tests.support import sources
 from tests.support.models import (
     HEADS,
@@ -27,7 +30,7 @@ from tests.support.models import (
     nanogpt_state,
 )
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import contents, document, refused
+from tests.support.plain import contents, document, mentions, refusal
 from tests.support.sources import FUSED_CONFIG, PARAMS, fused, hf_folder, meta
 
 
@@ -79,9 +82,9 @@ def test_meta_with_more_ranks_than_kv_heads():
 def test_meta_needs_all_the_ranks_of_one_model(tmp_path):
     meta(meta_state(), 2)
     (meta(meta_state(), 2, folder="other") / "consolidated.01.pth").replace("checkpoint/consolidated.01.pth")
-    with refused("should be a copy"):
+    with refusal(DataError, "norm.weight", "consolidated.01.pth", "consolidated.00.pth"):
         streamconv.convert("checkpoint", "out")
-    with refused("ranks are missing"):
+    with refusal(SourceError, "missing", "wq.weight", "[24, 48]"):
         streamconv.convert("other", "out")
 
 
@@ -115,17 +118,17 @@ def test_nanogpt(bias):
 def test_nanogpts_biases_are_all_there_or_all_absent():
     state = nanogpt_state(LinearGpt2())
     save_nanogpt({name: tensor for name, tensor in state.items() if not name.endswith("c_fc.bias")}, True)
-    with refused(r"missing: transformer.h.\{0-1\}.mlp.c_fc.bias"):
+    with refusal(MismatchError, "missing", "transformer.h.{0-1}.mlp.c_fc.bias"):
         streamconv.convert("ckpt.pt", "out")
     save_nanogpt({name: tensor for name, tensor in state.items() if not name.endswith("bias")}, True)
-    with refused("bias = True"):
+    with refusal(MismatchError, "bias", "True", "model_args"):
         streamconv.convert("ckpt.pt", "out")
 
 
 def test_gpt2_linear_asks_for_the_head_count_only_where_it_is_used():
     model = LinearGpt2()
     torch.save(model.state_dict(), "model.pt")
-    with refused("--set n_head=", streamconv.ConfigError):
+    with refusal(MissingValuesError, "--set n_head="):
         streamconv.convert("model.pt", "hf")
     streamconv.convert("model.pt", "hf", set={"n_head": HEADS})
     assert_logits(model(), "hf")
@@ -139,13 +142,14 @@ def test_every_problem_is_listed_at_once_with_layers_folded():
     state["layers.0.attn.out_proj.weight"] = torch.ones(WIDTH, 7)
     del state["layers.1.ffn.up_proj.weight"]
     fused(state, FUSED_CONFIG + "d_ffn: 96\n")
-    with refused("intermediate_size = 96.*give 80", streamconv.MismatchError) as caught:
+    with refusal(MismatchError, "intermediate_size", "96", "80") as caught:
         streamconv.convert("checkpoint", "out")
-    assert caught.value.details[1:] == [
-        "missing: layers.1.ffn.up_proj.weight",
-        "unexpected: layers.{0-1}.extra",
-        "wrong shape: layers.0.attn.out_proj.weight: is [48, 7], and should be [48, 48]",
-    ]
+    report, details = caught.value.report, caught.value.details
+    assert list(report.missing) == ["layers.1.ffn.up_proj.weight"]
+    assert list(report.unexpected) == ["layers.0.extra", "layers.1.extra"]
+    assert mentions(report.wrong_shape["layers.0.attn.out_proj.weight"], "[48, 7]", "[48, 48]")
+    assert len(details) == 4
+    assert "layers.{0-1}.extra" in details[2]
 
 
 def test_extras_can_be_dropped_on_purpose():
@@ -153,7 +157,7 @@ def test_extras_can_be_dropped_on_purpose():
     assert streamconv.plan("checkpoint", drop=["value_head.*"]).report.dropped == {
         "value_head.weight": "--drop value_head.*"
     }
-    with refused("no tensor matches.*value_head.weight"):
+    with refusal(SourceError, "valuehead.*", "value_head.weight"):
         streamconv.plan("checkpoint", drop=["valuehead.*"])
 
 
@@ -163,11 +167,11 @@ def test_a_head_tied_by_the_config_must_equal_the_embedding():
     assert streamconv.convert("checkpoint", "out", set={"tie_word_embeddings": True}).plan.report.tied
     assert "lm_head.weight" not in tensors()
     fused(fused_state(tied=False))
-    with refused("lm_head.weight at .* is tied to embedding.weight, but they differ"):
+    with refusal(DataError, "lm_head.weight", "embedding.weight", "tied"):
         streamconv.convert("checkpoint", "other", set={"tie_word_embeddings": True})
     del state["lm_head.weight"]
     fused(state)
-    with refused("missing: lm_head.weight"):
+    with refusal(MismatchError, "missing", "lm_head.weight"):
         streamconv.convert("checkpoint", "other")
 
 
@@ -189,23 +193,23 @@ def test_configs_as_people_save_them(config):
 
 
 @pytest.mark.parametrize(
-    ("config", "changes", "cause"),
+    ("config", "changes", "kind", "names"),
     [
-        ("d_model: 48", {}, r"num_attention_heads \(n_heads\)"),
-        ("note: 1", {"num_attention_heads": 6}, "--set rope_theta="),
-        (FUSED_CONFIG, {"num_attention_heads": 5}, "num_attention_heads = 5"),
-        (FUSED_CONFIG, {"num_attention_heads": 12}, "num_key_value_heads = 2.*shapes give 4"),
-        (FUSED_CONFIG, {"num_hidden_layers": 3}, "num_hidden_layers = 3"),
-        (FUSED_CONFIG, {"rope_thetta": 1}, "nearest is rope_theta"),
-        (FUSED_CONFIG, {"rms_norm_eps": "tiny"}, "rms_norm_eps = 'tiny'"),
-        (FUSED_CONFIG + "bias: true", {}, "attention_bias = True"),
-        (FUSED_CONFIG + "n_heads: 3", {}, "n_heads is given twice"),
-        ("a: [", {}, "config.yaml.*not valid YAML"),
+        ("d_model: 48", {}, MissingValuesError, ["num_attention_heads", "n_heads"]),
+        ("note: 1", {"num_attention_heads": 6}, MissingValuesError, ["--set rope_theta="]),
+        (FUSED_CONFIG, {"num_attention_heads": 5}, MismatchError, ["num_attention_heads", "5"]),
+        (FUSED_CONFIG, {"num_attention_heads": 12}, MismatchError, ["num_key_value_heads", "2", "4"]),
+        (FUSED_CONFIG, {"num_hidden_layers": 3}, MismatchError, ["num_hidden_layers", "3"]),
+        (FUSED_CONFIG, {"rope_thetta": 1}, ConfigError, ["rope_thetta", "rope_theta"]),
+        (FUSED_CONFIG, {"rms_norm_eps": "tiny"}, ConfigError, ["rms_norm_eps", "tiny"]),
+        (FUSED_CONFIG + "bias: true", {}, MismatchError, ["attention_bias", "True"]),
+        (FUSED_CONFIG + "n_heads: 3", {}, ConfigError, ["YAML", "n_heads"]),
+        ("a: [", {}, ConfigError, ["config.yaml", "YAML"]),
     ],
 )
-def test_config_values_are_never_guessed(config, changes, cause):
+def test_config_values_are_never_guessed(config, changes, kind, names):
     fused(config=config)
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("checkpoint", "out", set=changes)
 
 
@@ -214,7 +218,8 @@ def test_the_plan_gives_each_values_origin():
     origins = [
         config[key].origin for key in ("num_attention_heads", "vocab_size", "rms_norm_eps", "max_position_embeddings")
     ]
-    assert origins == ["checkpoint/config.yaml, n_heads", "the tensors", "fixed by llama-fused", "--set"]
+    expected = [["checkpoint/config.yaml", "n_heads"], ["tensor"], ["llama-fused"], ["--set"]]
+    assert all(mentions(origin, *names) for origin, names in zip(origins, expected, strict=True)), origins
 
 
 def test_written_layouts_run_in_their_own_terms():
@@ -226,7 +231,7 @@ def test_written_layouts_run_in_their_own_terms():
     hf_folder("llama", rms_norm_eps=1e-5)
     streamconv.convert("hf", "out", to="meta", overwrite=True)
     assert_logits(meta_logits(tensors()), "hf")
-    with refused("--set rms_norm_eps=1e-06"):
+    with refusal(LayoutError, "--set rms_norm_eps=1e-06"):
         streamconv.convert("hf", "other", to="llama-fused")
 
 
@@ -275,30 +280,30 @@ def test_a_model_that_only_shares_llamas_names_is_never_called_a_llama(config):
     torch.save({"model": model.state_dict(), "config": config(model.config)}, "ckpt.pt")
     plan = streamconv.convert("ckpt.pt", "out").plan
     assert (plan.architecture, plan.from_layout) == ("gemma", "none")
-    with refused("gemma"):
+    with refusal(NoLayoutError, "gemma"):
         streamconv.convert("ckpt.pt", "other", to="meta")
 
 
 def test_a_config_of_another_model_beside_a_known_layout_is_ambiguous():
     sources.write(meta(meta_state()) / "config.json", {"model_type": "granite"})
-    with refused("--from meta.*--from none"):
+    with refusal(LayoutError, "granite", "--from meta", "--from none"):
         streamconv.convert("checkpoint", "out")
     assert streamconv.plan(fused(config=FUSED_CONFIG + "model_type: mine", folder="b")).from_layout == "llama-fused"
 
 
 @pytest.mark.parametrize(
-    ("saved", "beside", "cause"),
+    ("saved", "beside", "names"),
     [
-        ({"rope_theta": np.full(2, 5e5)}, "n_heads: 6", "rope_theta.*--set rope_theta"),
-        ({}, "n_heads: 6\nrope_max_theta: 5e5", "rope_max_theta = 5e5.*--set rope_theta"),
-        ({"rope_base": 1e4}, "n_heads: 6\nrope_base: 5e5", "two configs disagree.*--set rope_theta"),
-        ({"rope_theta": 1e4}, FUSED_CONFIG, "two configs disagree.*--set rope_theta"),
+        ({"rope_theta": np.full(2, 5e5)}, "n_heads: 6", ["rope_theta", "--set rope_theta"]),
+        ({}, "n_heads: 6\nrope_max_theta: 5e5", ["rope_max_theta", "5e5", "--set rope_theta"]),
+        ({"rope_base": 1e4}, "n_heads: 6\nrope_base: 5e5", ["500000.0", "10000.0", "--set rope_theta"]),
+        ({"rope_theta": 1e4}, FUSED_CONFIG, ["500000.0", "10000.0", "--set rope_theta"]),
     ],
 )
-def test_a_default_never_stands_in_for_a_stated_value(saved, beside, cause):
+def test_a_default_never_stands_in_for_a_stated_value(saved, beside, names):
     state = fused_state()
     fused({"model": state, "config": saved}, beside + "\ngrad_norm_log_steps: 5")
-    with refused(cause):
+    with refusal(ConfigError, *names):
         streamconv.convert("checkpoint", "out")
     streamconv.convert("checkpoint", "out", set={"rope_theta": 5e5})
     assert_logits(fused_logits(state))

@@ -12,6 +12,7 @@ import streamconv
 from streamconv.errors import LayoutError
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
 from tests.support.outputs import assert_same_bits, tensors
+from tests.support.plain import raised
 
 ATTENTION, DELTA_NET = "model.layers.{i}.self_attn", "model.layers.{i}.linear_attn"
 
@@ -133,7 +134,7 @@ def test_a_fused_tensor_has_no_equal_parts():
     Path("mine.toml").write_text(
         f'architecture = "qwen3_next"\n[tensors]\n"q.{{i}}" = {{ name = "{ATTENTION}.q_proj.weight", part = [1, 2] }}'
     )
-    with pytest.raises(LayoutError, match="output_gate"):
+    with raised(LayoutError, "output_gate"):
         streamconv.layouts("mine.toml")
 
 
@@ -153,5 +154,5 @@ def test_a_layout_extends_a_built_in_one():
 @pytest.mark.parametrize("line", ['extends = "absent"', '[same_as]\n"stack." = "absent.{i}."'])
 def test_a_mistake_in_what_a_layout_repeats_is_named(line):
     Path("mine.toml").write_text(f'architecture = "llama"\n{line}\n[tensors]\n"norm" = "model.norm.weight"')
-    with pytest.raises(LayoutError, match=r"extends|absent"):
+    with raised(LayoutError, "mine.toml", "extends" if "extends" in line else "absent"):
         streamconv.layouts("mine.toml")

@@ -8,10 +8,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 import streamconv
+from streamconv.errors import ConfigError, LayoutError
 from streamconv.layout import registry
 from tests.support.models import TOKENS, meta_logits, meta_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, noted, refusal, write
 from tests.support.sources import PARAMS, hf_folder
 from tests.support.stacked import LAYOUT as STACKED
 from tests.support.stacked import save as save_stacked
@@ -64,7 +65,7 @@ def test_reading_adds_one_in_float32(dtype):
     assert_same_bits({NORM: tensors()[NORM]}, {NORM: state["layers.0.attention_norm.weight"].float() + 1})
     assert tensors()["lm_head.weight"].dtype == dtype
     assert f"torch.{document('out/config.json')['dtype']}" == str(dtype)
-    assert any("written in float32" in note for note in plan.notes) == (dtype != torch.float32)
+    assert bool(noted(plan.notes, "dtype", "minus one", "float32")) == (dtype != torch.float32)
     streamconv.verify("in", "out", from_="mine.toml")
 
 
@@ -83,10 +84,10 @@ def test_a_cast_skips_the_norms_and_transformers_runs_the_mixture():
 def test_llmc_has_one_dtype_for_all():
     state = train(torch.bfloat16)
     mine()
-    with refused("--dtype float32"):
+    with refusal(LayoutError, "--dtype float32"):
         streamconv.convert("in", "out.bin", from_="mine.toml", to="llmc")
     plan = streamconv.convert("in", "out.bin", from_="mine.toml", to="llmc", dtype="bf16").plan
-    assert any("rounded to bfloat16" in note for note in plan.notes)
+    assert noted(plan.notes, "dtype", "bfloat16", "--dtype float32")
     streamconv.convert("out.bin", "out")
     assert torch.equal(tensors()[NORM], state["layers.0.attention_norm.weight"] + 1)
 
@@ -140,7 +141,7 @@ def test_the_flag_is_not_carried_to_weights_that_have_their_one_back():
 
 def test_a_config_that_says_so_needs_such_a_layout():
     state = train(zero_centered_gamma=True)
-    with refused("zero_centered_gamma.*`minus_one`"):
+    with refusal(ConfigError, "zero_centered_gamma", "`minus_one`"):
         streamconv.convert("in", "out", from_="meta")
     streamconv.convert("in", "out", from_=mine())
     assert_logits(logits_of(plus(1, state)))
@@ -161,23 +162,23 @@ def test_a_module_in_the_sources_own_layout_has_its_flags(layout):
 
 
 @pytest.mark.parametrize(
-    ("rule", "cause"),
+    ("rule", "names"),
     [
-        ('{ name = "transformer.wpe.weight", minus_one = true }', "only for a norm's weight"),
-        ('{ name = "transformer.ln_f.bias", minus_one = "flag" }', "only for a norm's weight"),
-        ('{ name = "transformer.ln_f.weight", minus_one = "true" }', "without quotes"),
-        ('{ tied_to = "b", minus_one = true }', "no values of its own"),
+        ('{ name = "transformer.wpe.weight", minus_one = true }', ["minus_one", "norm"]),
+        ('{ name = "transformer.ln_f.bias", minus_one = "flag" }', ["minus_one", "norm"]),
+        ('{ name = "transformer.ln_f.weight", minus_one = "true" }', ["minus_one", '"true"']),
+        ('{ tied_to = "b", minus_one = true }', ["tied_to", "minus_one"]),
     ],
 )
-def test_a_misplaced_key_is_refused(rule, cause):
+def test_a_misplaced_key_is_refused(rule, names):
     train()
     write("mine.toml", f'architecture = "gpt2"\n[tensors]\na = {rule}\nb = "transformer.ln_f.weight"')
-    with refused(cause, streamconv.LayoutError):
+    with refusal(LayoutError, *names):
         streamconv.plan("in", from_="mine.toml")
 
 
 def test_a_renaming_cannot_tell_a_norm():
     train()
     write("mine.toml", '[tensors]\n"norm.weight" = { name = "b", minus_one = true }')
-    with refused("does more than rename"):
+    with refusal(LayoutError, "norm.weight", "rename"):
         streamconv.plan("in", from_="mine.toml")

@@ -5,8 +5,9 @@ import torch
 
 import streamconv
 from streamconv.core import plans
+from streamconv.errors import LayoutError, MismatchError
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import refused
+from tests.support.plain import refusal
 from tests.support.stacked import EXPERTS, LAYOUT, save, stacked_logits, stacked_state
 from tests.support.trial_ops import scale_every_tensor
 
@@ -55,23 +56,23 @@ def test_a_computed_stack(monkeypatch, tiny_tiles):
 def test_a_stack_that_lacks_a_layer_is_the_one_to_be_blamed():
     state = stacked_state()
     save(state | {"blocks.out": state["blocks.out"][:1]})
-    with refused(r"wrong shape: blocks.out: is \[1, 48, 48\], and should be \[2, 48, 48\]"):
+    with refusal(MismatchError, "wrong shape", "blocks.out", "[1, 48, 48]", "[2, 48, 48]"):
         streamconv.convert("in", "out", from_="mine.toml")
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "cause"),
+    ("old", "new", "kind", "names"),
     [
-        ('["i", "e"]', '["i"]', "blocks.w_out.*on both sides.*goes in `stack`"),
-        ('["i", "e"]', '["i", "e", "e"]', "blocks.w_out.*once"),
-        ('["i", "e"]', '["i", "expert"]', "blocks.w_out.*no other placeholder"),
-        ('["i", "e"]', '["e", "i"]', "wrong shape: blocks.w_out"),
-        ('{ stack = ["i"], transpose', '{ stack = ["i", "piece"], transpose', "blocks.qkv.*of one shape"),
-        ('architecture = "mixtral"', 'architecture = "qwen2"', "which qwen2 lacks"),
+        ('["i", "e"]', '["i"]', LayoutError, ["blocks.w_out", "{e}", "stack"]),
+        ('["i", "e"]', '["i", "e", "e"]', LayoutError, ["blocks.w_out", "{e}", "once"]),
+        ('["i", "e"]', '["i", "expert"]', LayoutError, ["blocks.w_out", "placeholder"]),
+        ('["i", "e"]', '["e", "i"]', MismatchError, ["wrong shape", "blocks.w_out"]),
+        ('{ stack = ["i"], transpose', '{ stack = ["i", "piece"], transpose', LayoutError, ["blocks.qkv", "shape"]),
+        ('architecture = "mixtral"', 'architecture = "qwen2"', LayoutError, ["num_experts_per_tok", "qwen2"]),
     ],
 )
-def test_a_mistake_names_the_rule_at_fault(old, new, cause):
+def test_a_mistake_names_the_rule_at_fault(old, new, kind, names):
     assert old in LAYOUT
     save(stacked_state(), LAYOUT.replace(old, new))
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("in", "out", from_="mine.toml")

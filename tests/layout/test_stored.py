@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import VerificationError
 from tests.support.models import HEADS, LinearGpt2, meta_logits, meta_state, nanogpt_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.sources import PARAMS, hf_folder
 
 
@@ -47,7 +48,7 @@ def test_a_folder_verifies_while_the_layout_that_it_records_means_the_same():
     streamconv.verify(source, "out", to="meta")
     del manifest["layout"]["tensors"]["layers.{i}.attention.wq.weight"]["interleave"]
     write("out/streamconv.json", manifest)
-    with refused("streamconv.json: differs", streamconv.VerificationError):
+    with refusal(VerificationError, "streamconv.json", "layout"):
         streamconv.verify(source, "out", to="meta")
 
 
@@ -115,7 +116,7 @@ def test_a_folder_from_before_its_layout_gained_a_key_still_verifies():
     write("out/args.json", arguments)
     streamconv.verify(source, "out", to="megatron")
     write("out/args.json", arguments | {"rope_theta": 7.0})
-    with refused("differs", streamconv.VerificationError):
+    with refusal(VerificationError, "args.json", "rope_theta"):
         streamconv.verify(source, "out", to="megatron")
 
 
@@ -138,5 +139,5 @@ def test_a_folder_that_would_read_back_as_another_model_does_not_verify(edit):
     manifest = document("out/streamconv.json")
     edit(manifest)
     write("out/streamconv.json", manifest)
-    with refused("streamconv.json: differs", streamconv.VerificationError):
+    with refusal(VerificationError, "streamconv.json", "config"):
         streamconv.verify(source, "out", to="meta")

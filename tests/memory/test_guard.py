@@ -1,7 +1,6 @@
 """Budgets that are too small for a source's tables. bench/budgets.py measures the peaks."""
 
 import json
-import re
 import struct
 import tracemalloc
 import zipfile
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import ResourceError
 from streamconv.formats.distributed import shards
 from streamconv.memory import costs
 from streamconv.support.text import MiB
@@ -18,6 +18,7 @@ from tests.support import fsdp, megatron, zero
 from tests.support.heavy_python import HEAVY_PYTHON, at_the_minimum
 from tests.support.megatron_files import save_legacy
 from tests.support.numpy_models import bare_tokenizer
+from tests.support.plain import raised
 from tests.support.sources import hf_model
 
 
@@ -51,7 +52,7 @@ def test_a_table_that_would_pass_the_budget_is_refused_before_it_is_built(write)
     source = write()
     tracemalloc.start()
     try:
-        with pytest.raises(streamconv.ResourceError, match=f"56 MiB is too small to read {source}"):
+        with raised(ResourceError, "--max-memory", "56 MiB", source):
             streamconv.plan(source, max_memory="56MiB")
         assert tracemalloc.get_traced_memory()[1] < 10 * MiB
     finally:
@@ -61,15 +62,15 @@ def test_a_table_that_would_pass_the_budget_is_refused_before_it_is_built(write)
 @pytest.mark.parametrize("order", [1, -1])
 def test_diff_refuses_before_it_builds_either_table(order):
     safetensors_file("small.safetensors", ["weight"])
-    with pytest.raises(streamconv.ResourceError, match=r"56 MiB is too small to read in\.safetensors") as refusal:
+    with raised(ResourceError, "--max-memory", "56 MiB", "in.safetensors") as caught:
         streamconv.diff(*[a_header(), "small.safetensors"][::order], max_memory="56MiB")
-    assert "--b-" not in refusal.value.advice
+    assert "--b-" not in caught.value.advice
 
 
 def test_diff_counts_both_sides_together():
     for side in "ab":
         safetensors_file(f"{side}.safetensors", (f"layers.{n}.weight" for n in range(10_000)))
-    with pytest.raises(streamconv.ResourceError, match=r"too small to read b\.safetensors"):
+    with raised(ResourceError, "--max-memory", "b.safetensors"):
         streamconv.diff("a.safetensors", "b.safetensors", max_memory="56MiB")
 
 
@@ -78,7 +79,7 @@ def test_sample_refuses_before_it_parses_a_tokenizer_that_would_pass_the_budget(
     bare_tokenizer(Path("hf/tokenizer.json"))
     with Path("hf/tokenizer.json").open("ab") as file:
         file.write(b" " * 10 * MiB)
-    with pytest.raises(streamconv.ResourceError, match=r"too small to read .*tokenizer\.json"):
+    with raised(ResourceError, "--max-memory", "tokenizer.json"):
         streamconv.sample("hf", max_memory="56MiB")
 
 
@@ -104,26 +105,25 @@ def test_many_ranks_are_refused_before_they_are_joined(write, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shards, "Chunk", None)
         patch.setattr(shards, "_require_cover", None)
-        with pytest.raises(streamconv.ResourceError, match="56 MiB is too small to read") as refusal:
+        with raised(ResourceError, "--max-memory", "56 MiB", "run") as caught:
             streamconv.plan(source, max_memory="56MiB")
-    streamconv.plan(source, max_memory=re.search(r"--max-memory (\w+)", refusal.value.advice)[1])
+    streamconv.plan(source, max_memory=caught.value.arguments[1])
 
 
 @pytest.mark.slow
 def test_the_budget_that_an_early_refusal_advises_is_accepted():
     safetensors_file("in.safetensors", (f"{'x' * 900}.{n}" for n in range(20_000)))
-    with pytest.raises(streamconv.ResourceError, match="too small to read") as refusal:
+    with raised(ResourceError, "--max-memory", "in.safetensors") as caught:
         streamconv.plan("in.safetensors", max_memory="56MiB")
-    advised = re.search(r"--max-memory (\w+)", refusal.value.advice)[1]
-    assert len(streamconv.plan("in.safetensors", max_memory=advised).tensors) == 20_000
+    assert len(streamconv.plan("in.safetensors", max_memory=caught.value.arguments[1]).tensors) == 20_000
 
 
 def test_long_names_are_counted():
     def minimum(length):
         safetensors_file("in.safetensors", (f"{'x' * length}.{n}" for n in range(5000)))
-        with pytest.raises(streamconv.ResourceError) as refusal:
+        with raised(ResourceError, "--max-memory", "minimum") as caught:
             streamconv.plan("in.safetensors", max_memory="16MiB")
-        return int(re.search(r"minimum here is (\d+)MiB", refusal.value.cause)[1]) * MiB
+        return int(caught.value.arguments[1].removesuffix("MiB")) * MiB
 
     assert minimum(1000) - minimum(10) >= 5000 * 990
 

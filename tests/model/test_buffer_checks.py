@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import DataError
 from tests.support.models import (
     HEAD,
     MLP,
@@ -18,7 +19,7 @@ from tests.support.models import (
     meta_state,
 )
 from tests.support.outputs import assert_logits, tensors
-from tests.support.plain import document, refused
+from tests.support.plain import document, refusal
 from tests.support.sources import PARAMS, fused, hf_model, llama2c, meta
 
 SQUARE = torch.ones(POSITIONS, POSITIONS)
@@ -42,7 +43,7 @@ def saved_with(model, buffers):
 def test_a_table_of_another_theta_is_refused_with_the_option_that_fits(name):
     state = fused_state()
     fused(state | {name: TABLES[name](angles(POSITIONS, 2e4)[:, 0]).clone()})
-    with refused(f"{name} is not the RoPE table.*--set rope_theta=20000"):
+    with refusal(DataError, name, "RoPE", "--set rope_theta=20000"):
         streamconv.convert("checkpoint", "out")
     streamconv.convert("checkpoint", "out", set={"rope_theta": 20000})
     assert_logits(fused_logits(state, theta=2e4))
@@ -50,7 +51,7 @@ def test_a_table_of_another_theta_is_refused_with_the_option_that_fits(name):
 
 def test_a_dropped_table_lets_rope_be_changed_on_purpose():
     meta(state := meta_state())
-    with refused("rope.freqs is not the RoPE table.*--drop 'rope.freqs'"):
+    with refusal(DataError, "rope.freqs", "RoPE", "--drop 'rope.freqs'"):
         streamconv.convert("checkpoint", "out", set={"rope_theta": 50})
     streamconv.convert("checkpoint", "out", set={"rope_theta": 50}, drop=["rope.freqs"])
     assert_logits(meta_logits(state, theta=50))
@@ -59,7 +60,7 @@ def test_a_dropped_table_lets_rope_be_changed_on_purpose():
 def test_a_table_shows_whether_rope_was_scaled():
     state, params = meta_state(), PARAMS | {"rope_theta": 5e5}
     meta(state | {"rope.freqs_cis": angles(POSITIONS, 5e5, scaled=True)[:, 0]}, params=params)
-    with refused("freqs_cis is not the RoPE table.*no scaling"):
+    with refusal(DataError, "freqs_cis", "RoPE", "scaling", "--config"):
         streamconv.convert("checkpoint", "out")
     meta(
         state | {"rope.freqs_cis": angles(POSITIONS, 5e5, scaled=True)[:, 0]}, params=params | {"use_scaled_rope": True}
@@ -70,7 +71,7 @@ def test_a_table_shows_whether_rope_was_scaled():
 
 def test_llama2cs_tables():
     llama2c(state := meta_state(), version=0, theta=1e6)
-    with refused("is not the RoPE table.*--set rope_theta=1000000"):
+    with refusal(DataError, "RoPE", "--set rope_theta=1000000"):
         streamconv.convert("model.bin", "out")
     streamconv.convert("model.bin", "out", set={"rope_theta": 1e6})
     assert_logits(meta_logits(state, theta=1e6))
@@ -93,7 +94,7 @@ def test_the_table_that_transformers_computes_fits_only_its_own_config(architect
     streamconv.convert("in", "out")
     assert_logits(expected)
     saved_with(model, {name: table.square()})
-    with refused("inv_freq is not the RoPE table"):
+    with refusal(DataError, "inv_freq", "RoPE", "900"):
         streamconv.convert("in", "other")
 
 
@@ -103,7 +104,7 @@ def test_a_table_shows_how_much_of_each_head_has_rope():
     )
     whole_head = 1e4 ** -(torch.arange(0, HEAD, 2) / HEAD)
     saved_with(model, {"gpt_neox.layers.1.attention.rotary_emb.inv_freq": whole_head})
-    with refused("inv_freq"):
+    with refusal(DataError, "inv_freq"):
         streamconv.convert("in", "out")
 
 
@@ -118,7 +119,7 @@ def test_a_causal_mask_in_any_form_is_accepted_in_any_layout(mask):
 @pytest.mark.parametrize("mask", [SQUARE, SQUARE.tril().triu(-3)])
 def test_a_mask_that_is_not_causal_is_refused_in_any_layout(mask):
     meta(meta_state() | {"layers.1.attention.mask": mask})
-    with refused("layers.1.attention.mask at .* is not as in a causal mask"):
+    with refusal(DataError, "layers.1.attention.mask", "causal"):
         streamconv.convert("checkpoint", "out")
 
 
@@ -129,5 +130,5 @@ def test_a_mask_must_have_the_configs_window():
     streamconv.convert("checkpoint", "out")
     assert document("out/config.json")["sliding_window"] == 4
     meta(state | {name: SQUARE.tril().triu(-4)}, params=params)
-    with refused("sliding window of 4"):
+    with refusal(DataError, "attention.mask", "sliding window", "4"):
         streamconv.convert("checkpoint", "other")

@@ -9,12 +9,13 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support.adapters import adapt
 from tests.support.classes import logits, reloaded, tiny
 from tests.support.distributed import save_dcp
 from tests.support.fsdp import save_dtensors
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import document, write
+from tests.support.plain import document, raised, write
 from tests.support.quantizers import spread
 from tests.support.zero import save_zero
 
@@ -189,5 +190,5 @@ def test_a_stack_of_the_wrong_shape_is_refused_by_its_own_name():
     model, name = tiny(GLM), "model.layers.1.mlp.experts.gate_up_proj"
     state = model.state_dict()
     save_state(model, state | {name: state[name][:-1]})
-    with pytest.raises(streamconv.MismatchError, match="gate_up_proj"):
+    with raised(MismatchError, "gate_up_proj"):
         streamconv.plan("in")

@@ -6,12 +6,13 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.errors import ConfigError, LayoutError
+from streamconv.model.resolve import NoLayoutError
 from tests.support import frontier, megatron, titan
 from tests.support.megatron_files import save_torch_dist
 from tests.support.megatron_runs import train
 from tests.support.models import TOKENS
 from tests.support.outputs import tensors
-from tests.support.plain import contents, document, refused, write
+from tests.support.plain import contents, document, refusal, write
 from tests.support.titan_frontier import DeepSeek, Qwen35
 
 AUTO_MAP = {"AutoConfig": "configuration.DeepseekV3Config", "AutoModelForCausalLM": "modeling.DeepseekV3ForCausalLM"}
@@ -36,7 +37,7 @@ def test_a_tower_is_refused_and_text_only_leaves_it_out():
     model = Qwen35()
     titan.save_titan(model.state | TOWER, optimizer=False)
     options = {"config": model.config(), "text_only": True}
-    with refused("vision_encoder", LayoutError) as caught:
+    with refusal(LayoutError, "vision_encoder") as caught:
         streamconv.convert("run", "out", config=model.config())
     assert caught.value.arguments == ["--text-only"]
     assert streamconv.plan("run", **options).report.dropped.keys() >= TOWER.keys()
@@ -74,9 +75,10 @@ def test_a_tower_with_more_of_the_trainers_names_is_not_taken_for_the_model(from
     tower = [f"vision_tower.{name}".replace(".0.", f".{i}.") for name in layer for i in range(9)]
     torch.save(state | {name: torch.ones(2) for name in [*tower, "multi_modal_projector.weight"]}, "run.pt")
     write("base/config.json", multimodal("gemma3", text, eos_token_id=[1, 7]))
-    with refused("vision_tower, multi_modal_projector", LayoutError):
+    with refusal(LayoutError, "vision_tower", "multi_modal_projector", "--text-only"):
         streamconv.convert("run.pt", "out", config="base", from_=from_)
-    streamconv.convert("run.pt", "out", config="base", from_=from_, text_only=True, set={"rotary_interleaved": False})
+    answers = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
+    streamconv.convert("run.pt", "out", config="base", from_=from_, text_only=True, set=answers)
     assert_computes(frontier.logits_of(model))
     assert document("out/config.json")["eos_token_id"] == [1, 7]
 
@@ -110,7 +112,7 @@ def test_a_published_kimi_is_copied_with_its_code_and_runs_as_deepseek():
     assert streamconv.sample("kimi", reference=reference).reference.largest_difference < 1e-4
 
     write("kimi/config.json", config | {"auto_map": {"AutoModelForCausalLM": "modeling.AnotherForCausalLM"}})
-    with refused("auto_map", ConfigError):
+    with refusal(ConfigError, "auto_map"):
         streamconv.plan("kimi", to="megatron")
 
 
@@ -119,7 +121,7 @@ def test_mistrals_own_files_give_their_language_model():
     projector = {"vision_language_adapter.w_in.weight": torch.ones(2, 2), "pre_mm_projector_norm.weight": torch.ones(2)}
     params = model.params() | {"vision_encoder": {"rope_theta": 1e4, "num_attention_heads": 16}}
     titan.save_consolidated(model.state | TOWER | projector, params)
-    with refused("vision_encoder", LayoutError):
+    with refusal(LayoutError, "vision_encoder"):
         streamconv.convert("run", "out")
     streamconv.convert("run", "out", text_only=True)
     assert_computes(model.forward())
@@ -131,7 +133,7 @@ def test_megatrons_tensors_are_plain_only_on_request():
     save_torch_dist(args, state)
     torch.save(state, "state.pt")
     for source, named in (("run", "normalization"), ("state.pt", "Megatron")):
-        with refused(named, LayoutError):
+        with refusal(NoLayoutError, named):
             streamconv.convert(source, "out")
         assert streamconv.inspect(source).architecture is None
         plan = streamconv.plan(source, from_="none")
@@ -142,7 +144,7 @@ def test_megatrons_tensors_are_not_joined_with_unknown_code():
     train()
     write("base/config.json", {"model_type": "ours", "auto_map": {"AutoModelForCausalLM": "modeling.Ours"}})
     write("base/modeling.py", "")
-    with refused("Megatron.*ours", LayoutError):
+    with refusal(NoLayoutError, "Megatron", "ours"):
         streamconv.convert("run", "out", config="base")
 
 

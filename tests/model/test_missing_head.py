@@ -6,9 +6,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support.classes import TOKENS
 from tests.support.multimodal import MROPE, QWEN_VISION, TEXT, VISION, randomized
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 TIED = "tie_word_embeddings"
 LLAVA = (TEXT | {"model_type": "llama"}, VISION | {"model_type": "clip_vision_model"})
@@ -47,7 +48,7 @@ def loaded(folder):
 def test_an_untied_head_is_required(model_type, whole, text):
     without_a_head(model_type, whole, text)
     assert loaded("hf")[1] == ["lm_head.weight"]
-    with refused("lm_head.weight.*--unchecked", streamconv.MismatchError):
+    with refusal(MismatchError, "lm_head.weight", "--unchecked"):
         streamconv.convert("hf", "out")
     assert "unchecked" in streamconv.plan("hf", unchecked=True).result[0]
 
@@ -57,7 +58,7 @@ def test_the_class_may_be_named_in_the_text_part():
     config = document("hf/config.json")
     config["text_config"]["architectures"] = config.pop("architectures")
     write("hf/config.json", config)
-    with refused("lm_head.weight", streamconv.MismatchError):
+    with refusal(MismatchError, "lm_head.weight"):
         streamconv.plan("hf")
 
 

@@ -1,6 +1,7 @@
 """The four kinds of source, and what each is refused for."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,10 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, MismatchError, ReadOptionError
 from tests.support.models import TOKENS, fused_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, mentions, refusal, write
 from tests.support.sources import fused, hf_folder, hf_model
 
 
@@ -53,7 +55,7 @@ def test_a_pickled_configs_class_decides(architecture, stale):
 def test_a_given_config_may_not_contradict_the_pickled_class():
     model = hf_model("gemma", head_dim=8)
     torch.save({"model": model.state_dict(), "config": model.config}, "ckpt.pt")
-    with refused("llama model, but .* a gemma"):
+    with refusal(ConfigError, "llama", "gemma"):
         streamconv.convert("ckpt.pt", "out", config=hf_model("llama").config.to_dict())
 
 
@@ -61,7 +63,7 @@ def test_two_configs_of_one_class_must_agree():
     model = hf_model("qwen2", rms_norm_eps=1e-3)
     hf_model("qwen2").config.save_pretrained("in")
     torch.save({"model": model.state_dict(), "config": model.config}, "in/ckpt.pt")
-    with refused("two configs disagree: rms_norm_eps"):
+    with refusal(ConfigError, "rms_norm_eps", "0.001", "1e-06"):
         streamconv.convert("in", "out")
 
 
@@ -82,18 +84,18 @@ def test_a_config_may_be_a_mapping():
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("spoil", "names"),
     [
-        (lambda state: {n: t for n, t in state.items() if "layers.1." not in n}, "num_hidden_layers|missing"),
-        (lambda state: {n.replace("down_proj", "w2"): t for n, t in state.items()}, "missing: .*down_proj"),
-        (lambda state: {n: torch.empty(0) if t.dim() > 1 else t for n, t in state.items()}, "ZeRO-3"),
-        (lambda state: {n: t[:90] if len(t) == 100 else t for n, t in state.items()}, "--set vocab_size"),
+        (lambda state: {n: t for n, t in state.items() if "layers.1." not in n}, ["num_hidden_layers", "missing"]),
+        (lambda state: {n.replace("down_proj", "w2"): t for n, t in state.items()}, ["missing", "down_proj"]),
+        (lambda state: {n: torch.empty(0) if t.dim() > 1 else t for n, t in state.items()}, ["ZeRO-3"]),
+        (lambda state: {n: t[:90] if len(t) == 100 else t for n, t in state.items()}, ["--set vocab_size"]),
     ],
 )
-def test_weights_that_are_not_the_classes_are_refused(architecture, spoil, cause):
+def test_weights_that_are_not_the_classes_are_refused(architecture, spoil, names):
     model = hf_model(architecture)
     joined(model, spoil(model.state_dict()))
-    with refused(cause, streamconv.MismatchError) as caught:
+    with refusal(MismatchError, *names) as caught:
         streamconv.convert("in", "out")
     assert "--drop" not in str(caught.value)
 
@@ -103,19 +105,19 @@ def test_a_peft_models_whole_state_is_refused():
 
     model = hf_model("llama")
     joined(model, peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).state_dict())
-    with refused("merge_and_unload"):
+    with refusal(MismatchError, "merge_and_unload"):
         streamconv.convert("in", "out")
 
 
 def test_drop_is_advised_only_where_the_rest_is_the_model():
     model = hf_model("qwen2")
     joined(model, model.state_dict() | {"v_head.summary.weight": torch.ones(1, 48)})
-    with refused(r"--drop 'v_head.\*'"):
+    with refusal(MismatchError, "--drop 'v_head.*'"):
         streamconv.convert("in", "out")
     streamconv.convert("in", "out", drop="v_head.*")
     assert_logits(logits_of(model))
     fused(fused_state() | {f"layers.{i}.attn.q_norm.weight": torch.ones(8) for i in range(2)})
-    with refused("would give other outputs") as caught:
+    with refusal(MismatchError, "unexpected", "--from") as caught:
         streamconv.convert("checkpoint", "other")
     assert "--drop" not in str(caught.value)
 
@@ -130,10 +132,8 @@ def test_from_none_never_joins_a_config_to_foreign_names():
 
 def test_with_no_config_the_summary_says_plain_tensors():
     torch.save(hf_model("qwen2").state_dict(), "model.pt")
-    summary = command("convert", "model.pt", "out").stdout
-    assert "plain tensors" in summary
-    assert "transformers will not load" in summary
-    assert "--config" in summary
+    assert streamconv.plan("model.pt").kind == "plain tensors"
+    assert mentions(command("convert", "model.pt", "out").stdout, "plain tensors", "transformers", "--config")
 
 
 @pytest.mark.parametrize("config", [{"model_type": "mine"}, {"model_type": "llama", "auto_map": {"AutoModel": "m.M"}}])
@@ -143,7 +143,7 @@ def test_with_no_config_the_summary_says_plain_tensors():
 def test_own_code_is_unchecked_and_keeps_its_own_modules(config, save):
     write("in/config.json", config | {"architectures": ["Mine"]})
     save({"_orig_mod.block.module.weight": torch.ones(2)})
-    assert "Mine, unchecked" in streamconv.convert("in", "out").plan.result[0]
+    assert mentions(streamconv.convert("in", "out").plan.result[0], "Mine", "unchecked")
     assert list(tensors()) == ["block.module.weight"]
 
 
@@ -160,9 +160,9 @@ def test_an_unchecked_class_is_not_written_behind_what_may_be_a_trainers_attribu
     write("in/code.py", "class Mine:\n    def __init__(self):\n        self.embed = Embedding()")
     state = {f"{attribute}.{name}": torch.ones(2) for name in ("embed.weight", "norm.weight")}
     torch.save(state, "in/last.ckpt")
-    with refused(f"every name begins with `{attribute}.`") as caught:
+    with refusal(ReadOptionError, f"`{attribute}.`", "--from none") as caught:
         streamconv.convert("in", "out")
-    write("strip.toml", "[tensors]\n" + caught.value.advice.partition("the line ")[2])
+    write("strip.toml", "[tensors]\n" + re.search(r'"\S+" = "\S+"', caught.value.advice)[0])
     assert streamconv.convert("in", "out", from_="strip.toml").plan.kind == "joined weights"
     assert tensors().keys() == {"embed.weight", "norm.weight"}
     assert streamconv.convert("in", "kept", from_="none").plan.kind == "joined weights"
@@ -190,7 +190,7 @@ def test_a_tied_weight_is_stored_under_the_embeddings_name(architecture):
 def test_joined_copies_of_a_tied_weight_must_be_equal():
     model = hf_model("qwen2", tie_word_embeddings=True)
     joined(model, model.state_dict() | {"lm_head.weight": torch.ones(100, 48)})
-    with refused("tied to model.embed_tokens.weight, but they differ"):
+    with refusal(DataError, "lm_head.weight", "tied", "model.embed_tokens.weight"):
         streamconv.convert("in", "out")
 
 
@@ -218,9 +218,9 @@ def test_a_t5_keeps_a_head_of_its_own_though_its_config_says_tied(kind):
 
 def test_a_key_that_is_set_by_its_file_is_checked_too():
     hf_folder("llama", rms_norm_eps=1e-5)
-    with refused("num_hidden_layers"):
+    with refusal(MismatchError, "num_hidden_layers"):
         streamconv.plan("hf", set={"config.json:num_hidden_layers": 3})
-    with refused("params.json is not copied"):
+    with refusal(ConfigError, "--set", "params.json"):
         streamconv.plan("hf", to="meta", set={"params.json:n_heads": 3})
 
 
@@ -229,7 +229,7 @@ def test_quantized_weights_need_a_config_that_says_so(dtype):
     model, name = hf_model("qwen2"), "model.layers.0.mlp.up_proj.weight"
     state = model.state_dict()
     joined(model, state | {name: state[name].to(dtype), f"{name}_scale": torch.ones(1)})
-    with refused("no quantization_config"):
+    with refusal(MismatchError, "quantization_config", "up_proj.weight"):
         streamconv.convert("in", "out")
 
 
@@ -244,7 +244,7 @@ def test_a_config_that_has_lost_its_class_makes_no_llama(settings):
 
 def test_the_model_type_must_be_the_classes():
     hf_folder("llama")
-    with refused("model_type = gemma"):
+    with refusal(MismatchError, "model_type", "gemma"):
         streamconv.plan("hf", set={"model_type": "gemma"})
 
 
@@ -263,7 +263,7 @@ def test_a_pickled_model_is_of_its_own_class_and_not_its_bases(wrap):
 
 def test_a_trained_head_is_never_advised_away():
     joined(classifier())
-    with refused("fit Qwen2ForSequenceClassification.*--set 'architectures=") as caught:
+    with refusal(MismatchError, "Qwen2ForSequenceClassification", "--set 'architectures=") as caught:
         streamconv.convert("in", "out")
     assert "--drop" not in str(caught.value)
 
@@ -280,7 +280,7 @@ def test_a_pickled_model_keeps_its_stop_tokens_and_is_not_rounded():
 def test_two_models_side_by_side_must_be_chosen_between():
     model, average = hf_model("qwen2"), hf_model("qwen2")
     joined(model, torch.nn.ModuleDict({"net": model, "ema": average}).state_dict())
-    with refused(r"two such models.*--drop 'ema\.\*'"):
+    with refusal(MismatchError, "--drop 'ema.*'"):
         streamconv.convert("in", "out")
     streamconv.convert("in", "out", drop="ema.*")
     assert_logits(logits_of(model))
@@ -300,7 +300,7 @@ def test_a_resnet_may_have_either_kind_of_block(block):
     transformers.ResNetForImageClassification(config).save_pretrained("in")
     streamconv.convert("in", "out")
     assert_same_bits(tensors(), tensors("in"))
-    with refused(r"missing: .*layer\.0\.convolution"):
+    with refusal(MismatchError, "missing", "layer.0.convolution"):
         streamconv.convert("in", "other", drop="*.layer.0.*")
 
 
@@ -323,5 +323,5 @@ def test_a_complete_model_is_validated_against_its_config():
     assert "v_head.weight" in tensors()
     del state["model.layers.1.mlp.up_proj.weight"]
     save_file(state, "hf/model.safetensors")
-    with refused("missing: model.layers.1.mlp.up_proj.weight"):
+    with refusal(MismatchError, "missing", "model.layers.1.mlp.up_proj.weight"):
         streamconv.convert("hf", "other")

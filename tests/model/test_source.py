@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import MismatchError, SourceError
 from tests.support.models import HEADS, LinearGpt2
 from tests.support.outputs import assert_logits, tensors
-from tests.support.plain import command, refused
+from tests.support.plain import command, refusal
 from tests.support.sources import save_mixed
 
 
@@ -33,11 +34,11 @@ def test_keep_takes_one_model_of_two():
 
 def test_keep_cannot_make_half_a_model():
     torch.save(LinearGpt2().state_dict(), "model.pt")
-    with refused("missing"):
+    with refusal(MismatchError, "missing"):
         streamconv.plan("model.pt", keep="blocks.*", set={"n_head": HEADS})
 
 
 def test_a_pattern_that_keeps_nothing_is_a_mistake():
     save_mixed()
-    with refused("no tensor matches --keep c"):
+    with refusal(SourceError, "--keep c.*"):
         streamconv.plan("in.safetensors", keep=["a.*", "c.*"])

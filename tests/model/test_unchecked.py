@@ -9,11 +9,12 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import DataError, MismatchError
 from tests.support.adapters import adapt
 from tests.support.classes import logits, reloaded, tiny
 from tests.support.models import TOKENS, fused_state
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import command, contents, document, refused, write
+from tests.support.plain import command, contents, document, noted, refusal, write
 from tests.support.sources import fused, hf_folder, hf_model
 
 SCALE = "model.layers.0.mlp.scale"
@@ -48,12 +49,12 @@ def with_a_scale(architecture):
 )
 def test_a_refused_folder_is_written_with_its_files(architecture, spoiled):
     write(edit(hf_folder(architecture), **spoiled) / "notes.txt", "mine")
-    with refused("--unchecked", streamconv.MismatchError) as caught:
+    with refusal(MismatchError, "--unchecked") as caught:
         streamconv.convert("hf", "out")
     assert "--from none" not in str(caught.value)
     plan = streamconv.convert("hf", "out", unchecked=True).plan
     assert is_unchecked(plan)
-    assert all(any(fault in note for note in plan.notes) for fault in caught.value.details[:3])
+    assert all(noted(plan.notes, "class", "--unchecked", fault) for fault in caught.value.details[:3])
     assert not plan.report.problems()
     assert_same_bits(tensors(), tensors("hf"))
     assert document("out/config.json").items() >= document("hf/config.json").items()
@@ -70,14 +71,14 @@ def test_a_model_that_fits_is_still_checked(architecture):
 @pytest.mark.parametrize("architecture", ["llama", "gemma"])
 def test_a_lost_layer_is_named_as_missing(architecture):
     edit(hf_folder(architecture), without="layers.1.")
-    with refused("at random", streamconv.MismatchError):
+    with refusal(MismatchError, "missing", "model.layers.1.", "random"):
         streamconv.plan("hf")
-    assert any("missing: model.layers.1." in note for note in streamconv.plan("hf", unchecked=True).notes)
+    assert noted(streamconv.plan("hf", unchecked=True).notes, "class", "missing", "model.layers.1.")
 
 
 def test_the_command_to_run_is_given_only_where_a_gap_is_likely():
     def arguments(**options):
-        with refused("--unchecked") as caught:
+        with refusal(MismatchError, "--unchecked") as caught:
             streamconv.plan("hf", **options)
         return caught.value.arguments
 
@@ -145,7 +146,7 @@ def test_a_pipelines_part_may_be_unchecked():
     tiny("BertModel").save_pretrained("in/text_encoder")
     edit("in/text_encoder", without="layer.1.output.dense")
     write("in/model_index.json", {"_class_name": "Mine", "text_encoder": ["transformers", "BertModel"]})
-    with refused("--unchecked"):
+    with refusal(MismatchError, "--unchecked"):
         streamconv.convert("in", "out")
     assert "unchecked" in streamconv.convert("in", "out", unchecked=True).plan.result[1]
 
@@ -155,13 +156,13 @@ def test_a_pipelines_part_may_be_unchecked():
 )
 def test_what_is_rearranged_is_always_checked(destination, options):
     with_a_scale("llama")
-    with refused("--unchecked does not apply", streamconv.MismatchError):
+    with refusal(MismatchError, "--unchecked", "--to"):
         streamconv.convert("hf", destination, unchecked=True, **options)
 
 
 def test_a_trainers_layout_is_always_checked():
     fused(fused_state() | {"layers.0.attn.q_norm.weight": torch.ones(8)})
-    with refused("--unchecked does not apply", streamconv.MismatchError):
+    with refusal(MismatchError, "--unchecked", "--to"):
         streamconv.convert("checkpoint", "out", unchecked=True)
 
 
@@ -175,14 +176,14 @@ def test_a_trainers_layout_is_always_checked():
 )
 def test_what_no_class_would_load_rightly_is_still_refused(more):
     edit(hf_folder("gemma"), more=more)
-    with refused("", streamconv.MismatchError) as caught:
+    with refusal(MismatchError, "up_proj") as caught:
         streamconv.convert("hf", "out", unchecked=True)
     assert "--unchecked" not in str(caught.value)
 
 
 def test_a_stored_rope_table_is_still_checked():
     edit(with_a_scale("llama"), more={"model.layers.0.self_attn.rotary_emb.inv_freq": torch.tensor([1, 0.9, 0.8, 0.7])})
-    with refused("RoPE", streamconv.DataError):
+    with refusal(DataError, "RoPE"):
         streamconv.convert("hf", "out", unchecked=True)
 
 

@@ -29,7 +29,7 @@ from tests.support.models import (
 from tests.support.multimodal import TEXT, VISION, randomized
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load
-from tests.support.plain import contents, document, refused, write
+from tests.support.plain import contents, document, refusal, write
 from tests.support.servers import DownloadHub, FileServer
 from tests.support.zero import save_zero
 
@@ -318,10 +318,10 @@ def test_it_may_be_remote(tuned, monkeypatch):
 
 def test_a_folder_without_a_config_and_a_missing_path_are_refused(tuned):
     save_tokenizer("words")
-    with refused("words", ConfigError):
+    with refusal(ConfigError, "words", "config.json"):
         streamconv.plan("run/model.pt", config="words")
     for path in ("base/other", "nowhere/config.yaml"):
-        with refused(f"^{path}", SourceError):
+        with refusal(SourceError, path):
             streamconv.plan("run/model.pt", config=path)
 
 
@@ -369,7 +369,7 @@ def test_a_classifier_with_its_bases_config_is_told_what_to_set():
     values = {"architectures": ["LlamaForCausalLM"], "attention_bias": False}
     write("base/config.json", document("base/config.json") | values)
     torch.save(model.state_dict(), "model.pt")
-    with refused("LlamaForSequenceClassification.*num_labels=3", streamconv.MismatchError):
+    with refusal(MismatchError, "LlamaForSequenceClassification", "num_labels=3"):
         streamconv.convert("model.pt", "out", config="base")
     streamconv.convert("model.pt", "out", config="base", set={"architectures": [type(model).__name__], "num_labels": 3})
     torch.testing.assert_close(classes.logits(classes.reloaded(type(model).__name__, "out")), classes.logits(model))

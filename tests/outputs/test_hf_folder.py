@@ -10,24 +10,26 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import VerificationError
+from streamconv.outputs.folder_entries import LeftOutReason
 from tests.support.models import TOKENS
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
-from tests.support.plain import contents, document, handmade_safetensors, header_entry, refused, write
+from tests.support.plain import contents, document, handmade_safetensors, header_entry, noted, refusal, write
 from tests.support.publishing import INDEX
 from tests.support.sources import hf_folder, hf_model, tiny_pipeline
 
 KEPT = ["README.md", "LICENSE", "assets/deep/logo.png", "sparse_linear.pt", "original/params.json", ".eval/x.txt"]
 LEFT = {
-    "other copies of the weights": [
+    LeftOutReason.COPIES: [
         "model.onnx",
         "onnx/model.onnx",
         "original/consolidated.00.pth",
         "pytorch_model.bin",
     ],
-    "training state": ["checkpoint-5/model.safetensors", "optimizer.pt", "rng_state_0.pth", "training_args.bin"],
-    "version control and caches": [".git/HEAD", ".gitattributes"],
-    "credentials": [".env"],
+    LeftOutReason.TRAINING: ["checkpoint-5/model.safetensors", "optimizer.pt", "rng_state_0.pth", "training_args.bin"],
+    LeftOutReason.CACHES: [".git/HEAD", ".gitattributes"],
+    LeftOutReason.CREDENTIALS: [".env"],
 }
 
 
@@ -41,11 +43,10 @@ def test_every_other_file_is_carried_and_the_rest_is_named():
     assert contents().keys() == {*KEPT, *ours}
     assert all(Path("out", name).read_text() == name for name in KEPT)
     for reason, names in LEFT.items():
-        (note,) = (note for note in notes if f"as {reason}:" in note)
-        assert all(name.partition("/")[0] in note for name in names)
+        assert len(noted(notes, "files", reason.value, *(name.partition("/")[0] for name in names))) == 1
     assert streamconv.verify("hf", "out").notes == []
     write("out/assets/deep/logo.png", "changed")
-    with refused("logo.png", streamconv.VerificationError):
+    with refusal(VerificationError, "logo.png"):
         streamconv.verify("hf", "out")
 
 
@@ -55,7 +56,7 @@ def test_naming_the_weights_file_carries_only_what_loaders_look_for():
     write("hf/taxes.pdf", "")
     notes = streamconv.convert("hf/model.safetensors", "out").plan.notes
     assert {"LICENSE", "taxes.pdf"} & contents().keys() == {"LICENSE"}
-    assert "Not carried over, as files that this result has no place for: taxes.pdf" in notes
+    assert noted(notes, "files", LeftOutReason.NO_PLACE.value, "taxes.pdf")
 
 
 def test_a_destination_inside_the_source_is_not_copied_into_itself():

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from streamconv.errors import LayoutError
 from tests.support.models import meta_state
-from tests.support.plain import contents, refused
+from tests.support.plain import contents, refusal
 from tests.support.sources import hf_folder, llmc_gpt2, llmc_llama
 
 
@@ -30,24 +31,24 @@ def test_writing_llama_gives_variant_c(tied):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config", "options", "way_out"),
+    ("architecture", "config", "options", "names"),
     [
-        ("gpt2", {}, {"dtype": "fp16"}, "--dtype"),
-        ("gpt2", {"tie_word_embeddings": False}, {}, "separate head.*tie_word_embeddings=true"),
-        ("gpt2", {"activation_function": "relu"}, {}, "--set activation_function=gelu_new"),
-        ("gpt2", {"layer_norm_epsilon": 1e-6}, {}, "--set layer_norm_epsilon=1e-05"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx=false"),
-        ("gpt2", {"n_inner": 100}, {}, "MLP width"),
-        ("llama", {"attention_bias": True}, {}, "no place.*q_proj.bias"),
-        ("llama", {"head_dim": 16}, {}, "head_dim"),
-        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}, "rope_scaling"),
-        ("llama", {"rms_norm_eps": 1e-6}, {}, "--set rms_norm_eps=1e-5"),
-        ("mistral", {}, {}, "sliding_window = 4096"),
+        ("gpt2", {}, {"dtype": "fp16"}, ["--dtype"]),
+        ("gpt2", {"tie_word_embeddings": False}, {}, ["head", "tie_word_embeddings=true"]),
+        ("gpt2", {"activation_function": "relu"}, {}, ["--set activation_function=gelu_new"]),
+        ("gpt2", {"layer_norm_epsilon": 1e-6}, {}, ["--set layer_norm_epsilon=1e-05"]),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, ["scale_attn_by_inverse_layer_idx=false"]),
+        ("gpt2", {"n_inner": 100}, {}, ["n_inner", "100"]),
+        ("llama", {"attention_bias": True}, {}, ["llmc-llama", "q_proj.bias"]),
+        ("llama", {"head_dim": 16}, {}, ["head_dim"]),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}, ["rope_scaling"]),
+        ("llama", {"rms_norm_eps": 1e-6}, {}, ["--set rms_norm_eps=1e-5"]),
+        ("mistral", {}, {}, ["sliding_window", "4096"]),
     ],
 )
-def test_what_llmc_cannot_express_is_refused(architecture, config, options, way_out):
+def test_what_llmc_cannot_express_is_refused(architecture, config, options, names):
     hf_folder(architecture, **config)
-    with refused(way_out, streamconv.LayoutError):
+    with refusal(LayoutError, *names):
         streamconv.convert("hf", "model.bin", to="llmc", **options)
 
 

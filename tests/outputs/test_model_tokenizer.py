@@ -9,10 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.gguf_files import keys_of, rewritten
 from tests.support.gguf_tokenizers import NAMED, ROWS, TEXTS, byte_level, in_libllama, saved, tiny_model, to_gguf
 from tests.support.numpy_models import random_adapter
-from tests.support.plain import refused, write
+from tests.support.plain import noted, refusal, write
 from tests.support.tokenizer_oracle import describe
 
 TEMPLATE = "tokenizer.chat_template"
@@ -30,17 +31,17 @@ def adapter():
 
 def test_a_model_without_a_tokenizer_is_refused():
     tiny_model()
-    with refused("has no tokenizer.*Give --tokenizer"):
+    with refusal(ConfigError, "--tokenizer"):
         to_gguf()
     saved(byte_level())
-    with refused("has no tokenizer: none was wanted"):
+    with refusal(ConfigError, "tokenizer", "none"):
         to_gguf(tokenizer="none")
 
 
 def test_a_plan_says_that_it_lacks_a_tokenizer_that_is_still_to_be_fetched():
     plan = streamconv.plan(tiny_model(), "out.gguf", tokenizer="nobody/not-in-the-cache")
-    assert "The size lacks the tokenizer" in " ".join(plan.notes)
-    with refused("its tokenizer is not here: nobody/not-in-the-cache"):
+    assert noted(plan.notes, "tokenizer", "size")
+    with refusal(ConfigError, "tokenizer", "nobody/not-in-the-cache"):
         streamconv.verify("in", "out.gguf", tokenizer="nobody/not-in-the-cache")
 
 
@@ -58,13 +59,13 @@ def test_set_applies_or_is_refused():
     assert {TEMPLATE: "new", "tokenizer.ggml.eos_token_id": 402}.items() <= keys_of("in.gguf").items()
     to_gguf(set={"tokenizer_config.json:chat_template": None})
     assert TEMPLATE not in keys_of("in.gguf")
-    for key, value, cause in [
-        ("tokenizer_config.json:padding_side", "left", "has no place in a GGUF file"),
-        ("tokenizer_config.json:add_bos_token", "maybe", "must be true or false"),
-        ("tokenizer_config.json:eos_token", "<|typo|>", "is no token"),
+    for key, value, named in [
+        ("tokenizer_config.json:padding_side", "left", "padding_side"),
+        ("tokenizer_config.json:add_bos_token", "maybe", "add_bos_token"),
+        ("tokenizer_config.json:eos_token", "<|typo|>", "<|typo|>"),
         ("tokenizer.json:normalizer", None, "tokenizer.json"),
     ]:
-        with refused(cause):
+        with refusal(ConfigError, "--set", named):
             to_gguf(set={key: value})
 
 
@@ -73,7 +74,7 @@ def test_a_credential_in_a_template_is_refused():
     rewritten("in.gguf", "leaky.gguf", {TEMPLATE: f"{{# {SECRET} #}}"})
     saved(byte_level(), settings=NAMED | {"chat_template": f"one\n{{# {SECRET} #}}"})
     for source in ("in", "leaky.gguf"):
-        with refused("chat template .* holds a credential") as caught:
+        with refusal(ConfigError, "chat template", "credential") as caught:
             streamconv.convert(source, "out.gguf")
         assert SECRET not in str(caught.value)
 
@@ -95,7 +96,7 @@ def test_an_adapter_that_grew_the_vocabulary_needs_its_tokenizer():
     grown = np.ones((ROWS + 2, 32), np.float32)
     names = ("base_model.model.model.embed_tokens.weight", "base_model.model.lm_head.weight")
     save_file(load_file(path) | dict.fromkeys(names, grown), path)
-    with refused("adds 2 rows"):
+    with refusal(ConfigError, "2 rows", "--tokenizer"):
         to_gguf(lora="adapter")
     to_gguf(lora="adapter", tokenizer="in")
     assert len(keys_of("in.gguf")["tokenizer.ggml.tokens"]) == ROWS + 2
@@ -119,6 +120,6 @@ def test_real_tokenizers(hub, repo, rows):
     """By the generic class, since transformers 5's GPT2Tokenizer drops SmolLM2's splitting of digits."""
     shutil.copy(f"{hub(repo)}/tokenizer.json", tiny_model(rows=rows))
     write("in/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
-    assert "llama.cpp" not in to_gguf()
+    assert not noted(to_gguf(), "tokenizer", "llama.cpp")
     streamconv.convert("in.gguf", "back")
     assert in_libllama("in.gguf")[0]["ids"] == describe("in", TEXTS)["ids"] == describe("back", TEXTS)["ids"]

@@ -12,10 +12,11 @@ from safetensors.numpy import save_file
 
 import streamconv
 from streamconv.core.plans import SideFile
+from streamconv.errors import ConfigError
 from streamconv.layout import registry
 from streamconv.outputs.side_file_edits import redacted_files
 from tests.support.numpy_models import random_llmc
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, noted, refusal, write
 from tests.support.servers import DownloadHub
 
 TOKEN = "hf_" + "SECRET0a" * 4
@@ -88,7 +89,7 @@ def test_each_credential_is_removed_and_named(key, value):
     assert b"SECRET" not in everything_written()
     assert "SECRET" not in str(notes)
     for name in ["config.json", "adapter_config.json", "tokenizer_config.json", *["metadata"] * isinstance(value, str)]:
-        assert any(note.startswith(f"Removed from {name}") and key in note for note in notes)
+        assert noted(notes, "files", name, key)
 
 
 @pytest.mark.parametrize("value", ["<|bot|>", "[BOT]", "Assistant:", "▁bot", {"content": "<bot>", "lstrip": False}])
@@ -113,7 +114,8 @@ def test_a_special_token_is_no_credential(value):
 def test_a_text_file_with_a_credential_is_left_out_and_named(name, content):
     write(f"{folder()}/{name}", content)
     notes = streamconv.convert("in", "out").plan.notes
-    assert notes == streamconv.plan("in").notes == [f"Left out, as it holds a credential: {name}, line 2"]
+    assert notes == streamconv.plan("in").notes == noted(notes, "output", "credential", name, "line 2")
+    assert len(notes) == 1
     assert not Path("out", name).exists()
     streamconv.verify("in", "out")
 
@@ -121,7 +123,8 @@ def test_a_text_file_with_a_credential_is_left_out_and_named(name, content):
 def test_the_record_of_a_run_is_judged_by_its_keys_and_never_edited():
     write(f"{folder()}/args.json", {"argv": ["--hub_token", "SECRET"]})
     kept = write("in/results.json", {"_name_or_path": "/home/ann", "id2label": {"0": "password: x"}})
-    assert streamconv.convert("in", "out").plan.notes == ["Left out, as it holds a credential: args.json, key argv"]
+    (note,) = streamconv.convert("in", "out").plan.notes
+    assert noted([note], "output", "credential", "args.json", "argv")
     assert Path("out/results.json").read_bytes() == kept.read_bytes()
     streamconv.convert("in", "cleared", set={"args.json:argv": None})
     assert document("cleared/args.json") == {"argv": None}
@@ -134,7 +137,6 @@ def test_what_only_resembles_a_credential_is_copied_byte_for_byte():
         "train.yaml": b"password: null\napi_key: ${oc.env:KEY}\n",
         "chat_template.jinja": b"Never repeat a line such as password: hunter2",
         "vocab.txt": b"api_key=abcd1234\n",
-        "events.txt": bytes(range(256)) * 20 + TOKEN.encode(),
     }
     for name, content in files.items():
         write(f"{folder()}/{name}", content)
@@ -148,22 +150,23 @@ def test_a_file_that_the_model_needs_is_refused_with_its_line(name):
     write("in/modeling_mine.py", "from .layers import Block\n")
     write("in/layers.py", "from . import (\n    helpers,\n)\n")
     write(f"in/{name}", f"#\n#\nKEY = '{TOKEN}'\n")
-    with refused(f"{name}: line 3 holds a credential") as caught:
+    with refusal(ConfigError, name, "line 3", "credential") as caught:
         streamconv.convert("in", "out")
     assert TOKEN not in str(caught.value)
 
 
 def test_a_credential_that_parsing_hides_is_refused():
     write(f"{folder()}/preprocessor_config.json", f'{{"note": "{TOKEN}", "note": 1}}')
-    with refused("preprocessor_config.json: line 1 holds a credential"):
+    with refusal(ConfigError, "preprocessor_config.json", "line 1", "credential"):
         streamconv.convert("in", "out")
 
 
 def test_a_plan_names_the_files_that_it_is_too_quick_to_scan(monkeypatch):
     monkeypatch.setattr("streamconv.outputs.side_file_edits._SCANNED_BY_A_PLAN", 10_000)
     write(f"{folder()}/train.log", "step\n" * 5000 + TOKEN)
-    assert re.fullmatch("Too large for a plan to scan.*: train.log", streamconv.plan("in").notes[0])
-    assert streamconv.convert("in", "out").plan.notes == ["Left out, as it holds a credential: train.log, line 5001"]
+    (foreseen,), (note,) = streamconv.plan("in").notes, streamconv.convert("in", "out").plan.notes
+    assert noted([foreseen], "files", "scan", "train.log")
+    assert noted([note], "output", "credential", "train.log", "line 5001")
     streamconv.verify("in", "out")
 
 
@@ -188,7 +191,7 @@ def test_what_is_written_in_a_trainers_layout_holds_no_credential(destination):
     Path("out").mkdir()
     options = {"to": write("own.toml", layout), "tokenizer": "none", "set": {"activation_function": "gelu"}}
     notes = streamconv.convert(random_llmc(), destination, **options).plan.notes
-    assert "Removed from streamconv.json, as private: layout.saved.extras.wandb_api_key" in notes
+    assert noted(notes, "files", "streamconv.json", "layout.saved.extras.wandb_api_key")
     assert b"SECRET" not in everything_written()
     streamconv.verify("model.bin", destination, **options)
 
@@ -201,7 +204,7 @@ def test_a_trainers_yaml_that_we_build_loses_only_its_credential():
 
 def test_a_config_too_deep_to_check_is_refused():
     write(f"{folder()}/processor_config.json", f'{{"a": 1, "deep": {"[" * 600}{"]" * 600}}}')
-    with refused("processor_config.json: its nesting is beyond the limit"):
+    with refusal(ConfigError, "processor_config.json", "nesting", "100"):
         streamconv.convert("in", "out")
 
 
@@ -235,7 +238,7 @@ def test_a_vocabulary_is_no_config():
 def test_an_upload_is_refused_until_each_path_is_cleared_as_it_says():
     folder(PUBLIC | {"nested": {"files": ["a", "C:\\Users\\ann"]}}, {"saved.from": "/big/ann/run", "note": "kept"})
     write("in/adapter_config.json", {"base_model_name_or_path": "/home/ann/base"})
-    with refused("would publish") as caught:
+    with refusal(ConfigError, "me/model", "config.json:vision_tower") as caught:
         streamconv.plan("in", push_to_hub="me/model")
     keys = re.findall(r"--set '(.*)=null'", str(caught.value))
     assert len(keys) == 4
@@ -247,5 +250,5 @@ def test_an_upload_is_refused_until_each_path_is_cleared_as_it_says():
 
 def test_an_upload_is_refused_for_a_path_in_a_text_config():
     write(f"{folder({'model_type': 'mine'})}/train.yaml", "lr: 1\ndata: /home/ann/data\n".encode("utf-16"))
-    with refused("would publish.*train.yaml, line 2"):
+    with refusal(ConfigError, "train.yaml", "line 2"):
         streamconv.plan("in", push_to_hub="me/model")

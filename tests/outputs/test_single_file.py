@@ -11,15 +11,12 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import streamconv
+from streamconv.errors import ConfigError, DestinationError, VerificationError
 from tests.support.models import HEADS, LAYERS, POSITIONS, TOKENS, VOCAB, WIDTH, LinearGpt2, meta_logits, nanogpt_state
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_same_bits
-from tests.support.plain import contents, document, refused, slots, write
+from tests.support.plain import contents, document, noted, refusal, slots, write
 from tests.support.sources import hf_folder, hf_model, llmc_gpt2
-
-
-def notes(plan):
-    return "\n".join(plan.notes)
 
 
 def close(actual, expected):
@@ -61,9 +58,9 @@ def test_meta_finds_a_bare_state_dict_with_params_and_the_tokenizer_beside_it():
     close(meta_logits(state, theta=document("out/params.json")["rope_theta"]), source(TOKENS).logits[0])
 
     write("out/params.json", document("out/params.json") | {"rope_theta": 5.0})
-    with refused("not the config that consolidated.00.pth was written with.*rope_theta is 5.0"):
+    with refusal(ConfigError, "params.json", "rope_theta", "5.0"):
         streamconv.plan("out")
-    with refused("rope_theta", streamconv.VerificationError):
+    with refusal(VerificationError, "rope_theta"):
         streamconv.verify("hf", "out/consolidated.00.pth", to="meta")
     assert streamconv.plan("out", config="out/params.json").config["rope_theta"].value == 5
 
@@ -118,8 +115,8 @@ def test_under_transformers_name_the_config_beside_it_must_agree():
     hf_folder("llama")
     write("out/config.json", document("hf/config.json") | {"rms_norm_eps": 0.5})
     result = streamconv.convert("hf", "out/model.safetensors")
-    assert "not checked against the new weights: config.json" in notes(result.plan)
-    with refused("two configs disagree: rms_norm_eps"):
+    assert noted(result.plan.notes, "output", "config.json", "loader")
+    with refusal(ConfigError, "rms_norm_eps", "1e-06", "0.5"):
         streamconv.plan("out")
     shutil.copy("hf/config.json", "out")
     assert streamconv.diff("hf", "out").same
@@ -130,8 +127,10 @@ def test_what_one_file_cannot_hold_is_named():
     bare_tokenizer("hf/tokenizer.json")
     write("hf/README.md", "A model")
     save_file(load_file("hf/model.safetensors"), "hf/model.safetensors", {"format": "pt", "author": "me"})
-    said = notes(streamconv.convert("hf", "out/x.pt").plan)
-    assert all(word in said for word in ("README.md", "tokenizer.json, is not written", "author"))
+    notes = streamconv.convert("hf", "out/x.pt").plan.notes
+    assert noted(notes, "files", "README.md")
+    assert noted(notes, "tokenizer", "tokenizer.json", "--tokenizer")
+    assert noted(notes, "output", "author")
     assert os.listdir("out") == ["x.pt"]
     streamconv.convert("hf", "asked/x.pt", tokenizer="hf")
     assert "tokenizer.json" in os.listdir("asked")
@@ -161,9 +160,9 @@ def test_credentials_are_not_enclosed():
 
 def test_a_folder_stays_a_folder_and_says_what_the_trainer_opens():
     hf_folder("llama")
-    assert "name DST out/consolidated.00.pth" in notes(streamconv.convert("hf", "out", to="meta").plan)
+    assert noted(streamconv.convert("hf", "out", to="meta").plan.notes, "output", "out/consolidated.00.pth")
     assert "model.safetensors" in os.listdir("out")
-    assert "name DST consolidated.00.pth" in notes(streamconv.plan("hf", "x.safetensors", to="meta"))
+    assert noted(streamconv.plan("hf", "x.safetensors", to="meta").notes, "output", "consolidated.00.pth")
 
 
 def test_a_trailing_slash_names_a_folder_which_a_file_never_replaces():
@@ -171,7 +170,7 @@ def test_a_trailing_slash_names_a_folder_which_a_file_never_replaces():
     streamconv.convert("in.safetensors", "x.pt/")
     before = contents("x.pt")
     streamconv.verify("in.safetensors", "x.pt")
-    with refused("is a folder, and its suffix asks for one file.*name x.pt/"):
+    with refusal(DestinationError, "folder", "x.pt/"):
         streamconv.convert("in.safetensors", "x.pt", overwrite=True)
     assert contents("x.pt") == before
     streamconv.convert("in.safetensors", "pytorch_model.bin")
@@ -179,16 +178,16 @@ def test_a_trailing_slash_names_a_folder_which_a_file_never_replaces():
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "cause"),
+    ("name", "options", "names"),
     [
-        ("x.pt", {"to": "llmc"}, "has a format of its own"),
-        ("x.safetensors", {"max_shard_size": "10KB"}, "more than --max-shard-size"),
-        ("model.bin/x.pt", {}, "is a file"),
+        ("x.pt", {"to": "llmc"}, ["x.pt", "llmc-gpt2"]),
+        ("x.safetensors", {"max_shard_size": "10KB"}, ["--max-shard-size"]),
+        ("model.bin/x.pt", {}, ["model.bin:", "folder"]),
     ],
 )
-def test_refusals(name, options, cause):
+def test_refusals(name, options, names):
     llmc_gpt2()
-    with refused(cause):
+    with refusal(DestinationError, *names):
         streamconv.convert("model.bin", name, **options)
 
 
@@ -204,7 +203,8 @@ def byte_level_tokenizer(path):
 def test_llmc_says_what_becomes_of_the_tokenizer_and_writes_it_when_asked():
     hf_folder("gpt2")
     tokenizer = byte_level_tokenizer("hf/tokenizer.json")
-    assert "--tokenizer hf writes gpt2_tokenizer.bin" in notes(streamconv.convert("hf", "a/m.bin", to="llmc").plan)
+    notes = streamconv.convert("hf", "a/m.bin", to="llmc").plan.notes
+    assert noted(notes, "tokenizer", "--tokenizer hf", "gpt2_tokenizer.bin")
     assert os.listdir("a") == ["m.bin"]
     streamconv.convert("hf", "b/m.bin", to="llmc", tokenizer="hf")
     streamconv.verify("hf", "b/m.bin", to="llmc", tokenizer="hf")
@@ -214,5 +214,5 @@ def test_llmc_says_what_becomes_of_the_tokenizer_and_writes_it_when_asked():
     assert Path("b/gpt2_tokenizer.bin").read_bytes() == slots(20240328, 2, count, 1) + body
 
     bare_tokenizer("other/tokenizer.json")
-    with refused("no byte-level BPE"):
+    with refusal(ConfigError, "byte-level BPE"):
         streamconv.convert("hf", "c/m.bin", to="llmc", tokenizer="other")

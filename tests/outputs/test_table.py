@@ -13,10 +13,11 @@ import streamconv
 from streamconv.core.notes import Note
 from streamconv.core.plans import WeightsFile
 from streamconv.core.tensors import Computed, copy_of
+from streamconv.errors import DestinationError, VerificationError
 from streamconv.outputs.table import WRITERS
 from streamconv.outputs.writer import LaidOut, Writer, suffix
 from tests.support.numpy_models import arrays, random_llama
-from tests.support.plain import flip, refused
+from tests.support.plain import flip, refusal
 from tests.support.trial_ops import Q8_0, ToQ8, q8_bytes, with_transform
 
 ALIGNMENT = 256
@@ -87,25 +88,28 @@ def test_a_cast_leaves_a_quantizers_blocks_alone(weights, before_the_cast, monke
     streamconv.verify("hf", "model.trial", dtype="fp16")
 
 
-@pytest.mark.parametrize(("place", "cause"), [("header", "header"), ("padding", "padding"), ("block", "differs")])
-def test_verify_finds_a_flipped_bit_anywhere_in_the_file(weights, place, cause, monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "names"),
+    [("header", ["header", "10"]), ("padding", ["padding"]), ("block", ["down_proj.weight", "[0, 0]"])],
+)
+def test_verify_finds_a_flipped_bit_anywhere_in_the_file(weights, place, names, monkeypatch):
     with_transform(monkeypatch, quantize)
     (file,) = streamconv.convert("hf", "model.trial").plan.files
     first_block = next(offset for tensor, offset in file.placed() if tensor.dtype == Q8_0)
     flip("model.trial", {"header": 10, "padding": next(file.padding())[0], "block": first_block + 5}[place])
-    with refused(cause, streamconv.VerificationError):
+    with refusal(VerificationError, *names):
         streamconv.verify("hf", "model.trial")
 
 
 @pytest.mark.parametrize("destination", ["out", "model.safetensors", "model.pt"])
 def test_a_format_without_the_block_dtype_refuses_it(weights, destination, monkeypatch):
     with_transform(monkeypatch, quantize)
-    with refused("q8_0"):
+    with refusal(DestinationError, "q8_0"):
         streamconv.convert("hf", destination)
 
 
 def test_llmcs_file_refuses_it_too(monkeypatch):
     random_llama(width=96)
     with_transform(monkeypatch, quantize)
-    with refused("cannot hold .* q8_0"):
+    with refusal(DestinationError, "qkvw.0", "q8_0"):
         streamconv.convert("hf", "model.bin", to="llmc", dtype="bf16", set={"rms_norm_eps": 1e-5})

@@ -12,12 +12,15 @@ from safetensors.torch import load_file, save_file
 
 import streamconv
 from streamconv.core.file_names import Role, role_of
+from streamconv.errors import ReadOptionError, UsageError
+from streamconv.model.unread_weights import UnreadWeightsError
+from streamconv.outputs.folder_entries import LeftOutReason
 from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.models import TOKENS, meta_state
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load, logits, tensors
-from tests.support.plain import command, contents, document, refused, write
+from tests.support.plain import command, contents, document, mentions, noted, refusal, write
 from tests.support.quantizers import fp8, named
 from tests.support.servers import FileServer
 
@@ -60,7 +63,7 @@ def test_every_file_of_every_input_has_a_status(destination, to):
     assert plan.input_files.keys() == {str(path) for path in Path().glob("*/*")}
     assert all(reasons(plan).values())
     assert plan.input_files["adapter/adapter_model.safetensors"].status == "used"
-    assert reasons(plan)["base/optimizer.pt"] == reasons(plan)["adapter/optimizer.pt"] == "training state"
+    assert reasons(plan)["base/optimizer.pt"] == reasons(plan)["adapter/optimizer.pt"] == LeftOutReason.TRAINING.value
     is_copied = plan.input_files["base/notes.txt"].status == "copied"
     assert is_copied == ("notes.txt" in plan.names) == ((destination, to) == ("out", "hf"))
 
@@ -68,7 +71,8 @@ def test_every_file_of_every_input_has_a_status(destination, to):
 def test_the_command_shows_the_statuses():
     write(sources.hf_folder("llama") / "launch.sh", "export HF_TOKEN=hf_" + "SECRET0a" * 4)
     files = json.loads(command("plan", "hf", "--json").stdout)["input_files"]
-    assert files["hf/launch.sh"] == {"status": "left out", "reason": "text that holds a credential"}
+    assert files["hf/launch.sh"]["status"] == "left out"
+    assert mentions(files["hf/launch.sh"]["reason"], "credential")
     assert "hf/config.json: used" in command("plan", "hf", "-v").stdout
 
 
@@ -78,11 +82,12 @@ def test_weights_that_would_be_lost_are_refused_by_name(destination, to):
     torch.save({"losses": torch.ones(9)}, "hf/losses.pt")
     torch.save(tensors("hf"), "hf/best.pt")
     assert streamconv.plan("hf").input_files["hf/value_head.pt"].status == "copied"
-    with refused("value_head.pt.*--ignore-file value_head.pt", streamconv.SourceError) as caught:
+    with refusal(UnreadWeightsError, "value_head.pt", "--ignore-file value_head.pt") as caught:
         streamconv.convert("hf", destination, to=to)
     assert caught.value.details == ["value_head.pt"]
     left = reasons(streamconv.convert("hf", destination, to=to, ignore_file="value_*").plan)
-    assert (left["hf/value_head.pt"], left["hf/best.pt"]) == ("--ignore-file asks", "other models")
+    assert left["hf/value_head.pt"] == LeftOutReason.IGNORED.value
+    assert left["hf/best.pt"] == LeftOutReason.OTHER_MODELS.value
 
 
 def test_a_file_that_is_named_is_not_judged_by_its_neighbours():
@@ -95,7 +100,7 @@ def test_a_file_that_is_named_is_not_judged_by_its_neighbours():
 
 def test_a_pattern_that_leaves_nothing_out_is_refused():
     sources.hf_folder("llama")
-    with refused("no file that can be left out matches config.json", streamconv.UsageError):
+    with refusal(UsageError, "--ignore-file", "config.json"):
         streamconv.convert("hf", "out", ignore_file="config.json")
 
 
@@ -103,7 +108,7 @@ def test_a_pattern_that_leaves_nothing_out_is_refused():
 def test_metas_scales_are_refused(source):
     sources.meta(meta_state(), ranks=2)
     torch.save({"layers.0.feed_forward.w1_0": torch.ones(3)}, "checkpoint/fp8_scales_0.pt")
-    with refused("quantized.*fp8_scales_0.pt", streamconv.SourceError):
+    with refusal(UnreadWeightsError, "quantized", "fp8_scales_0.pt"):
         streamconv.convert(source, "out")
 
 
@@ -111,11 +116,11 @@ def test_metas_scales_are_refused(source):
 def test_an_adapter_with_its_base_is_merged_or_left_out_only_on_request(destination, to):
     with torch.no_grad():
         expected = adapt(load(sources.hf_folder("llama")), "hf", target_modules="all-linear")(TOKENS).logits[0]
-    with refused("holds an adapter.*--lora hf.*--ignore-file", streamconv.SourceError):
+    with refusal(UnreadWeightsError, "adapter_config.json", "--lora hf", "--ignore-file"):
         streamconv.convert("hf", destination, to=to)
     for source, options in (("hf", {"ignore_file": "adapter_*"}), ("hf/model.safetensors", {})):
         notes = streamconv.plan(source, destination, to=to, **options).notes
-        assert any("adapter_model.safetensors" in note for note in notes)
+        assert noted(notes, "files", "adapter_model.safetensors")
     streamconv.convert("hf", destination, to=to, lora="hf")
     streamconv.convert(destination, "back")
     assert_logits(expected, "back")
@@ -124,9 +129,9 @@ def test_an_adapter_with_its_base_is_merged_or_left_out_only_on_request(destinat
 def test_no_command_takes_the_base_for_the_adapted_model():
     model = load(sources.hf_folder("llama"))
     adapt(model, "hf", target_modules=["q_proj"])
-    with refused("holds an adapter"):
+    with refusal(UnreadWeightsError, "adapter_config.json"):
         streamconv.load_into(model, "hf")
-    with refused("holds an adapter"):
+    with refusal(UnreadWeightsError, "adapter_config.json"):
         streamconv.sample("hf")
     streamconv.convert("hf", "out", ignore_file="adapter_model.safetensors")
     assert not any(name.startswith("adapter") for name in contents())
@@ -144,14 +149,14 @@ def test_the_adapter_of_a_torchtune_epoch_is_not_applied_twice():
     assert_logits(adapted(TOKENS).logits[0].detach())
     assert streamconv.diff("run", "out").same
     assert streamconv.plan("run", to="meta").to_layout == "meta"
-    with refused("already have this adapter merged"):
+    with refusal(ReadOptionError, "torchtune", "merged", "--lora"):
         streamconv.convert("run/epoch_0", "twice", lora="./run/epoch_0/")
 
 
 def test_a_short_adapter_config_alone_does_not_show_that_it_is_merged():
     adapted = adapt(load(sources.hf_folder("llama")), "hf", target_modules=["q_proj"])
     write("hf/adapter_config.json", {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj"], "peft_type": "LORA"})
-    with refused("holds an adapter.*torchtune"):
+    with refusal(UnreadWeightsError, "adapter_config.json", "torchtune"):
         streamconv.convert("hf", "out")
     streamconv.convert("hf", "out", lora="hf")
     assert_logits(adapted(TOKENS).logits[0].detach())
@@ -161,7 +166,7 @@ def test_a_second_adapter_does_not_silently_replace_the_one_in_the_bases_folder(
     model = load(sources.hf_folder("llama"))
     adapt(model, "hf", target_modules=["q_proj"])
     second = adapt(model, target_modules=["v_proj"])
-    with refused("holds an adapter"):
+    with refusal(UnreadWeightsError, "adapter_config.json"):
         streamconv.convert("hf", "out", lora="adapter")
     streamconv.convert("hf", "out", lora="adapter", ignore_file="adapter_*")
     assert_logits(second(TOKENS).logits[0].detach())
@@ -190,7 +195,7 @@ def test_another_model_in_a_subfolder_is_left_out(to):
     else:
         streamconv.convert("hf/model.safetensors", "hf/exports/1", to=to)
     plan = streamconv.convert("hf", "out", dtype="bf16").plan
-    assert reasons(plan) == {"hf/exports/1": "other models"}
+    assert reasons(plan) == {"hf/exports/1": LeftOutReason.OTHER_MODELS.value}
     assert {name for name in contents() if "/" in name} == {"assets/logo.png"}
 
 
@@ -214,7 +219,7 @@ def test_quantized_weights_that_no_index_lists_are_refused(name):
     write("hf/config.json", document("hf/config.json") | {"quantization_config": settings})
     save_file(named("mtp.up_proj", weight), write(f"hf/{name}", ""))
     assert name in streamconv.plan("hf").names
-    with refused(f"{name}: holds quantized weights that no index lists"):
+    with refusal(UnreadWeightsError, name, "quantized", "--ignore-file"):
         streamconv.convert("hf", "out", dtype="bf16")
     streamconv.convert("hf", "out", dtype="fp32", ignore_file=name)
     assert name not in contents()
@@ -248,7 +253,7 @@ def test_the_folder_of_a_given_config_brings_what_the_source_lacks(architecture)
 
 def test_a_folder_that_cannot_be_listed_is_asked_for_an_adapter():
     adapt(load(sources.hf_folder("llama")), "hf", target_modules=["q_proj"])
-    with FileServer("hf") as server, refused("holds an adapter"):
+    with FileServer("hf") as server, refusal(UnreadWeightsError, "adapter_config.json"):
         streamconv.convert(f"{server.url}/", "out", to="meta")
 
 

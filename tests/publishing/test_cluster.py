@@ -19,7 +19,7 @@ from streamconv.publishing.journal import Journal
 from tests.support import ray_cluster
 from tests.support.adapters import write_adapter
 from tests.support.gguf_files import saved_model
-from tests.support.plain import command, contents, flip
+from tests.support.plain import command, contents, flip, mentions
 from tests.support.publishing import UNET, interrupt, journal_folder, pipeline, run, staged
 
 pytestmark = pytest.mark.slow
@@ -113,7 +113,7 @@ def test_damage_to_a_storage_that_feeds_several_shards_is_found(cluster):
     flip("w.pt", Path("w.pt").read_bytes().index(flat[1].numpy().tobytes()))
     ran = command(*arguments, env=ray_cluster.ENVIRONMENT)
     assert (ran.returncode, contents()) == (1, sound)
-    assert "fails its CRC" in ran.stderr
+    assert mentions(ran.stderr, "w.pt", "data/0", "CRC")
 
 
 def test_a_lost_worker_and_a_lost_driver_leave_the_bytes_of_a_local_run(cluster):
@@ -193,7 +193,7 @@ def test_a_workers_refusal_reaches_the_user(cluster):
         "convert", "w.safetensors", "out", "--dtype", "fp16", "--ray", cluster.address, env=ray_cluster.ENVIRONMENT
     )
     assert (done.returncode, os.listdir()) == (1, ["w.safetensors"])
-    assert "big holds 1e+09" in done.stderr
+    assert mentions(done.stderr, "big", "1e+09", "float16")
     assert "Traceback" not in done.stderr
 
 
@@ -203,8 +203,7 @@ def test_another_version_of_ray_is_an_error_with_advice(cluster):
     arguments = [sys.executable, "-c", script, "convert", "w.safetensors", "out", "--ray", cluster.address]
     done = subprocess.run(arguments, env=os.environ | ray_cluster.ENVIRONMENT, capture_output=True, text=True)
     assert (done.returncode, os.listdir(), "Traceback" in done.stderr) == (1, ["w.safetensors"], False)
-    assert "Ray: 2.0.1" in done.stderr
-    assert "with the cluster's versions of Ray and Python" in done.stderr
+    assert mentions(done.stderr, "Ray: 2.0.1", "cluster", "version")
 
 
 def test_it_never_starts_a_cluster_of_its_own():

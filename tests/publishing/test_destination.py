@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from streamconv.errors import DestinationError, ResourceError
 from tests.support.numpy_models import random_llama, random_llmc
-from tests.support.plain import contents, refused, write
+from tests.support.plain import contents, noted, refusal, write
 
 
 @pytest.fixture
@@ -26,11 +27,11 @@ def test_overwriting_removes_the_old_model_and_nothing_else(expected):
     for name in ("pytorch_model.bin", "vocab.json", "notes.txt", "model-best.safetensors", "logs/run.txt"):
         write(f"out/{name}", "old")
     before = contents()
-    with refused("not empty.*--overwrite"):
+    with refusal(DestinationError, "pytorch_model.bin", "--overwrite"):
         convert()
     assert contents() == before
     notes = convert(overwrite=True).plan.notes
-    assert "Removed with the old model: model.safetensors, pytorch_model.bin, vocab.json" in notes
+    assert noted(notes, "output", "model.safetensors, pytorch_model.bin, vocab.json")
     assert contents() == expected | {
         name: before[name] for name in ("notes.txt", "model-best.safetensors", "logs/run.txt")
     }
@@ -43,14 +44,14 @@ def test_the_destination_is_never_the_sources_folder(destination):
     for name in os.listdir("blobs"):
         os.symlink(f"../blobs/{name}", f"hf/{name}")
     os.symlink("hf", "link")
-    with refused("holds the source"):
+    with refusal(DestinationError, "source"):
         streamconv.convert("hf", destination, overwrite=True)
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
 def test_the_destination_is_never_the_source_file(link):
     link(random_llmc(), "link.bin")
-    with refused("is the source"):
+    with refusal(DestinationError, "link.bin", "source", "model.bin"):
         streamconv.convert("model.bin", "link.bin", to="llmc", overwrite=True)
 
 
@@ -80,15 +81,15 @@ def test_missing_parents_are_made_and_links_are_followed(expected):
 def test_too_little_disk_is_refused_before_writing(expected, monkeypatch):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
-    with refused("too little disk.*1.00 KB is free"):
+    with refusal(ResourceError, "disk", "1.00 KB"):
         convert("new/out")
 
 
 def test_a_file_and_a_folder_do_not_replace_each_other(expected):
     write("file", "text")
-    with refused("is a file"):
+    with refusal(DestinationError, "file", "folder"):
         convert("file", overwrite=True)
-    with refused("is not a file"):
+    with refusal(DestinationError, "expected", "file"):
         convert("expected", to="llmc", overwrite=True)
 
 
@@ -96,7 +97,7 @@ def test_a_second_run_is_refused(expected):
     refusals = []
 
     def try_another(*_):
-        with refused("already writing") as caught:
+        with refusal(DestinationError, "another streamconv") as caught:
             convert()
         refusals.append(caught)
 
@@ -106,5 +107,5 @@ def test_a_second_run_is_refused(expected):
 
 
 def test_an_input_in_the_destination_is_never_lost(expected):
-    with refused("holds the source's expected/config.json"):
+    with refusal(DestinationError, "source", "expected/config.json"):
         convert("expected", config="expected/config.json", overwrite=True)

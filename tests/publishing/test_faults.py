@@ -13,8 +13,9 @@ import pytest
 
 import streamconv
 from streamconv.engine import file_writer, sink
+from streamconv.errors import DestinationError
 from tests.support.numpy_models import random_llmc
-from tests.support.plain import contents, write
+from tests.support.plain import contents, raised, write
 from tests.support.publishing import failing_at, stop_at
 
 pytestmark = pytest.mark.lengthy
@@ -54,7 +55,7 @@ def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
             try:
                 streamconv.convert("model.bin", out, **options)
                 finished = True
-            except streamconv.DestinationError:
+            except DestinationError:
                 finished = False
         assert model_in(out) in allowed
         if not finished:
@@ -69,7 +70,7 @@ def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
 @pytest.mark.parametrize("to", ["hf", "llmc"])
 def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
     streamconv.convert(random_llmc(), "expected", to=to)
-    with pytest.raises(KeyboardInterrupt, match=r"staged files are in .*\.out\.streamconv-partial"):
+    with raised(KeyboardInterrupt, ".out.streamconv-partial"):
         streamconv.convert("model.bin", "out", to=to, progress=stop_at(0.6))
     assert not os.path.exists("out")
     tiny_tiles(7000, 5000)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from streamconv.errors import DestinationError
 from streamconv.options import Options
 from streamconv.verbs.plan import plan as plan_at
-from tests.support.plain import contents, refused, write
+from tests.support.plain import contents, noted, refusal, write
 from tests.support.publishing import SHARDS, fill, interrupt, journal_folder, lone_file, run, sharded, staged
 
 STAGING = ".out.streamconv-partial"
@@ -25,9 +26,9 @@ def mine():
 def test_a_link_at_the_staging_folders_name_is_refused(mine, make_plan, target):
     plan = make_plan()
     os.symlink(target, STAGING)
-    with refused(f"{STAGING}: is a link"):
+    with refusal(DestinationError, STAGING, "link"):
         run(plan)
-    assert "is a link" in plan_at(plan, "out", Options()).notes[-1]
+    assert noted(plan_at(plan, "out", Options()).notes, "output", STAGING, "link")
     assert contents("mine") == mine
 
 
@@ -81,7 +82,7 @@ def test_one_file_replaces_the_link_and_not_its_target(mine, target):
     plan = lone_file()
     run(plan, "expected")
     os.symlink(target, "out")
-    with refused("--overwrite"):
+    with refusal(DestinationError, "--overwrite"):
         run(plan)
     run(plan, overwrite=True)
     assert (contents("mine"), contents(), os.path.islink("out")) == (mine, contents("expected"), False)

@@ -3,7 +3,8 @@
 import pytest
 
 import streamconv
-from tests.support.plain import refused, write
+from streamconv.errors import ConfigError
+from tests.support.plain import refusal, write
 from tests.support.publishing import weights
 
 pytestmark = pytest.mark.usefixtures("offline")
@@ -47,11 +48,12 @@ def test_an_ordinary_card_is_accepted():
 @pytest.mark.parametrize("name", ["README.md", "extras/README.md"])
 def test_a_local_path_is_refused_by_its_line(name, card, line):
     write("in/config.json", {})
-    with refused(f"paths of your machine:\n  {name}, line {line}\n", streamconv.ConfigError):
+    with refusal(ConfigError, "path") as caught:
         plan_with(card, name)
+    assert caught.value.details == [f"{name}, line {line}"]
 
 
 def test_a_card_must_be_utf_8():
     write("in/config.json", {})
-    with refused("README.md: is not UTF-8"):
+    with refusal(ConfigError, "README.md", "UTF-8"):
         plan_with("café".encode("latin-1"))

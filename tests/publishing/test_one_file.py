@@ -9,10 +9,11 @@ import pytest
 
 import streamconv
 from streamconv.engine import file_writer
+from streamconv.errors import DestinationError
 from tests.support import publishing
 from tests.support.models import meta_state
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import contents, refused, write
+from tests.support.plain import contents, noted, refusal, write
 from tests.support.publishing import failing_at, stop_at
 from tests.support.sources import llmc_gpt2, meta
 
@@ -36,7 +37,7 @@ def test_after_any_failure_weights_share_a_folder_only_with_their_own_config(to_
         with failing_at(number, for_good=True) as failed:
             try:
                 to_meta(out, overwrite=True, workers=1)
-            except streamconv.DestinationError:
+            except DestinationError:
                 assert failed
         found = contents(out)
         pair = {name: found.get(name) for name in (WEIGHTS, PARAMS)}
@@ -50,9 +51,9 @@ def test_after_any_failure_weights_share_a_folder_only_with_their_own_config(to_
 
 def test_another_config_beside_it_is_kept_and_an_equal_one_is_no_obstacle(to_meta):
     write(f"out/{PARAMS}", "mine")
-    with refused("replace params.json, and keep it as params.json.replaced"):
+    with refusal(DestinationError, "params.json.replaced", "--overwrite"):
         to_meta("out")
-    assert "params.json as params.json.replaced" in to_meta("out", overwrite=True).plan.notes[-1]
+    assert noted(to_meta("out", overwrite=True).plan.notes, "output", "params.json.replaced")
     assert Path("out/params.json.replaced").read_text() == "mine"
     os.remove(f"out/{WEIGHTS}")
     before = os.stat(f"out/{PARAMS}")
@@ -65,16 +66,16 @@ def test_another_config_beside_it_is_kept_and_an_equal_one_is_no_obstacle(to_met
 def test_what_a_loader_would_take_for_a_part_of_it_is_refused(to_meta, name):
     bare_tokenizer("checkpoint/tokenizer.json")
     write(f"out/{name}", "old")
-    with refused(f"would mislead a loader.*{name}"):
+    with refusal(DestinationError, "loader", name):
         to_meta("out", overwrite=True)
     assert os.listdir("out") == [name]
 
 
 def test_the_sources_folder_takes_a_file_but_no_config():
     before = contents(meta(meta_state()))
-    with refused("needs config.yaml in its folder"):
+    with refusal(DestinationError, "config.yaml", "source"):
         streamconv.convert("checkpoint", "checkpoint/x.pt", to="llama-fused", set={"rms_norm_eps": 1e-6})
-    with refused("is the source's"):
+    with refusal(DestinationError, "source", "checkpoint/consolidated.00.pth"):
         streamconv.convert("checkpoint", f"checkpoint/{WEIGHTS}", overwrite=True)
     streamconv.convert("checkpoint", "checkpoint/x.safetensors")
     assert contents("checkpoint").items() > before.items()
@@ -83,7 +84,7 @@ def test_the_sources_folder_takes_a_file_but_no_config():
 def test_a_librarys_name_goes_only_beside_the_weights_that_it_is_made_from():
     streamconv.convert(llmc_gpt2(), "hf", max_shard_size="100KB")
     for source, options in (("model.bin", {}), ("hf", {"to": "gpt2-linear"})):
-        with refused("would mislead a loader.*index.json"):
+        with refusal(DestinationError, "loader", "index.json"):
             streamconv.convert(source, "hf/model.safetensors", overwrite=True, **options)
     streamconv.convert("hf", "hf/model.safetensors")
     assert streamconv.diff("model.bin", "hf/model.safetensors").same

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from streamconv.errors import DestinationError
 from streamconv.options import Options
 from streamconv.verbs.plan import plan as plan_for
 from tests.support.numpy_models import random_llama
-from tests.support.plain import contents, refused, write
+from tests.support.plain import contents, noted, raised, refusal, write
 from tests.support.publishing import (
     ENCODER,
     INDEX,
@@ -66,9 +67,9 @@ def result_of(plan):
 
 
 @contextmanager
-def refused_untouched(pattern):
+def refused_untouched(*names):
     before = contents(".")
-    with refused(pattern, streamconv.DestinationError) as caught:
+    with refusal(DestinationError, *names) as caught:
         yield caught
     assert contents(".") == before
 
@@ -84,7 +85,7 @@ def test_the_old_model_goes_and_nothing_else(old, new):
     fill("out", MINE)
     mine = contents()
     fill("out", OLD_MODELS[old])
-    with refused_untouched("not empty.*--overwrite") as caught:
+    with refused_untouched("--overwrite") as caught:
         run(plan)
     statuses = {f"{'replace' if name in plan.names else 'remove'} {name}" for name in OLD_MODELS[old]}
     assert set(caught.value.details) == statuses
@@ -92,7 +93,8 @@ def test_the_old_model_goes_and_nothing_else(old, new):
     notes = run(plan, overwrite=True).plan.notes
     assert contents() == result_of(plan) | mine
     removed = sorted(set(OLD_MODELS[old]) - set(plan.names))
-    assert notes == foreseen == [f"Removed with the old model: {', '.join(removed)}"]
+    (note,) = notes
+    assert (note.kind, note.partition(": ")[2], foreseen) == ("output", ", ".join(removed), notes)
     assert all(any(path.iterdir()) for path in Path("out").rglob("*") if path.is_dir())
 
 
@@ -100,15 +102,16 @@ def test_plan_says_what_convert_would_refuse():
     fill("out", ["model.safetensors", "config.json"])
     planned = plan_for(sharded(), "out", Options())
     (note,) = planned.notes
-    assert note.startswith("convert would refuse: out is not empty")
-    assert "remove model.safetensors; replace config.json" in note
+    assert noted([note], "output", "--overwrite", "remove model.safetensors", "replace config.json")
     assert (planned.destination, planned.disk_free > 0) == ("out", True)
 
 
 def test_other_files_that_are_replaced_or_may_mislead_are_named():
     fill("out", ["model.safetensors", "README.md", "best.safetensors"])
     notes = run(plan_of(SHARDS, {"README.md": "new"}), overwrite=True).plan.notes
-    assert notes[1:] == ["Replaced: README.md", "Left in place, where they may mislead a loader: best.safetensors"]
+    _, replaced, left = notes
+    assert noted(notes, "output", "README.md") == [replaced]
+    assert noted(notes, "output", "loader", "best.safetensors") == [left]
     assert sorted(os.listdir("out")) == ["README.md", "best.safetensors", *SHARDS]
 
 
@@ -124,11 +127,12 @@ def test_a_run_folder_keeps_its_config_and_tokenizer():
     fill("run", ["config.json", "tokenizer.json", "vocab.json", "checkpoint-4/model.safetensors"])
     plan = plan_of(SHARDS, {}, source=weights("run/checkpoint-5/model.safetensors"))
     before = contents("run")
-    with refused_untouched("write beside its files, which all stay"):
+    with refused_untouched("--overwrite") as caught:
         run(plan, "run")
+    assert caught.value.details == []
     (note,) = run(plan, "run", overwrite=True).plan.notes
     assert contents("run") == before | result_of(plan)
-    assert note.endswith("not checked against the new weights: config.json, tokenizer.json, vocab.json")
+    assert noted([note], "output", "loader", "config.json, tokenizer.json, vocab.json")
 
 
 def test_without_a_model_a_file_in_the_way_is_kept_under_another_name():
@@ -137,14 +141,14 @@ def test_without_a_model_a_file_in_the_way_is_kept_under_another_name():
     fill("out", ["config.json", "config.json.replaced"])
     before = contents()
     shutil.copy("expected/tokenizer.json", "out")
-    with refused_untouched("replace config.json, and keep it as config.json.replaced-2"):
+    with refused_untouched("config.json.replaced-2", "--overwrite"):
         run(plan)
     (note,) = run(plan, overwrite=True).plan.notes
     assert contents() == expected | {
         "config.json.replaced": before["config.json.replaced"],
         "config.json.replaced-2": before["config.json"],
     }
-    assert note.endswith(": config.json as config.json.replaced-2")
+    assert noted([note], "output", "config.json.replaced-2")
 
 
 @pytest.mark.parametrize(
@@ -163,7 +167,7 @@ def test_without_a_model_a_file_in_the_way_is_kept_under_another_name():
 def test_without_a_model_a_file_that_would_mislead_is_refused(name, overwrite):
     plan = sharded()
     fill("out", [name, "generation_config.json"])
-    with refused_untouched("would mislead a loader") as caught:
+    with refused_untouched("loader") as caught:
         run(plan, overwrite=overwrite)
     assert caught.value.details == [name]
 
@@ -174,8 +178,9 @@ def test_an_adapter_replaces_an_adapter_but_not_its_base():
     run(plan, overwrite=True)
     assert contents() == result_of(plan)
     fill("out", ["model.safetensors", "config.json"])
-    with refused_untouched("an adapter does not replace:\n  model.safetensors\nGive"):
+    with refused_untouched("adapter") as caught:
         run(plan, overwrite=True)
+    assert caught.value.details == ["model.safetensors"]
 
 
 def test_weights_under_a_name_that_no_library_knows_replace_a_model():
@@ -217,19 +222,19 @@ def test_nothing_outside_the_destination_is_removed():
 
 
 OBSTACLES = {
-    "text is a file": lambda: write("out/text", "mine"),
-    "text/encoder is a link": lambda: os.symlink("../../elsewhere", write("out/text/x", "").with_name("encoder")),
-    "extras is a link": lambda: os.symlink("nowhere", "out/extras"),
-    "unet/config.json is a folder": lambda: write("out/unet/config.json/mine", "mine"),
+    ("text", "file"): lambda: write("out/text", "mine"),
+    ("text/encoder", "link"): lambda: os.symlink("../../elsewhere", write("out/text/x", "").with_name("encoder")),
+    ("extras", "link"): lambda: os.symlink("nowhere", "out/extras"),
+    ("unet/config.json", "folder"): lambda: write("out/unet/config.json/mine", "mine"),
 }
 
 
-@pytest.mark.parametrize("obstacle", OBSTACLES)
+@pytest.mark.parametrize("obstacle", OBSTACLES, ids=" ".join)
 def test_what_is_in_the_way_of_a_folder_or_a_file_is_refused(obstacle):
     plan = pipeline()
     fill(".", ["out/model.safetensors", "elsewhere/config.json"])
     OBSTACLES[obstacle]()
-    with refused_untouched(obstacle):
+    with refused_untouched(*obstacle):
         run(plan, overwrite=True)
 
 
@@ -237,7 +242,7 @@ def test_a_subfolder_on_another_mount_is_refused(monkeypatch):
     plan = pipeline()
     fill("out", OLD_PIPELINE)
     monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "unet")
-    with refused_untouched("unet is on another mount"):
+    with refused_untouched("unet", "read-only"):
         run(plan, overwrite=True)
 
 
@@ -245,7 +250,7 @@ def test_a_subfolder_on_another_mount_is_refused(monkeypatch):
 def test_the_source_is_safe_in_any_subfolder(source):
     plan = pipeline(source=weights(f"out/{source}"))
     fill("out", OLD_PIPELINE)
-    with refused_untouched("holds the source's"):
+    with refused_untouched("source", source):
         run(plan, overwrite=True)
 
 
@@ -257,7 +262,7 @@ def test_no_link_on_the_way_to_an_input_is_removed(route):
     os.symlink("out/vae/config.json", "link")
     os.symlink("../source", "out/scheduler")
     plan = plan_of(SHARDS, {"copy": Path(route)})
-    with refused_untouched(f"holds the source's {route}"):
+    with refused_untouched("source", route):
         run(plan, overwrite=True)
 
 
@@ -271,13 +276,13 @@ def test_a_remote_source_may_replace_a_model():
 
 def test_a_source_in_the_staging_folder_is_not_swept_away():
     plan = sharded(source=weights(".out.streamconv-partial/old/w.safetensors"))
-    with refused("holds the source's"):
+    with refusal(DestinationError, "source", "old/w.safetensors"):
         run(plan)
     assert os.path.exists(".out.streamconv-partial/old/w.safetensors")
 
 
 def test_a_destination_that_fills_during_the_run_is_rerandom_llama():
-    with pytest.raises(streamconv.DestinationError, match="not empty"):
+    with raised(DestinationError, "--overwrite"):
         run(sharded(), progress=lambda *_: write("out/config.json", "mine"))
     assert Path("out/config.json").read_text() == "mine"
     assert run(sharded(), overwrite=True).bytes_written == 0
@@ -286,7 +291,7 @@ def test_a_destination_that_fills_during_the_run_is_rerandom_llama():
 def test_an_empty_file_and_a_folders_own_litter_do_not_count():
     write("out.bin", "")
     run(lone_file(), "out.bin")
-    with refused("not empty"):
+    with refusal(DestinationError, "out.bin", "--overwrite"):
         run(lone_file(), "out.bin")
     fill("out", [".DS_Store", "unet/.DS_Store"])
     run(pipeline())
@@ -347,14 +352,14 @@ def never(*_):
 def test_an_unwritable_folder_is_found_before_the_work(as_a_user, folder):
     fill("out", OLD_PIPELINE | {"text/notes.txt": "mine"})
     os.chmod(folder, 0o555)
-    with as_a_user(), refused_untouched(f"{folder}: may not be written"):
+    with as_a_user(), refused_untouched(f"{folder}:", "permission"):
         run(pipeline(), overwrite=True, progress=never)
 
 
 @pytest.mark.parametrize("destination", ["locked/new/out", "locked/old.bin"])
 def test_an_unwritable_parent_is_named(as_a_user, destination):
     write("locked/old.bin", "old").parent.chmod(0o555)
-    with as_a_user(), refused_untouched("locked: may not be written"):
+    with as_a_user(), refused_untouched("locked:", "permission"):
         run(lone_file(), destination, overwrite=True, progress=never)
 
 
@@ -369,7 +374,7 @@ def test_a_folder_in_an_unwritable_parent_is_staged_inside(as_a_user):
 def test_a_folder_that_becomes_unwritable_loses_nothing(as_a_user):
     fill("out", OLD_PIPELINE)
     before = contents()
-    with as_a_user(), pytest.raises(streamconv.DestinationError, match="may not be written"):
+    with as_a_user(), raised(DestinationError, "out/vae", "permission"):
         run(pipeline(), overwrite=True, progress=lambda *_: os.chmod("out/vae", 0o555))
     assert contents() == before
 
@@ -379,7 +384,7 @@ def test_another_users_file_in_a_sticky_folder_is_found_before_the_work(as_a_use
         pytest.skip("needs two users")
     fill("out", ["model.safetensors"])
     os.chmod("out", 0o1777)
-    with as_a_user(owning="w.safetensors"), refused_untouched("another user's"):
+    with as_a_user(owning="w.safetensors"), refused_untouched("model.safetensors", "owner"):
         run(pipeline(), overwrite=True, progress=never)
     os.chown("out/model.safetensors", NOBODY, -1)
     shutil.rmtree("expected")
@@ -399,7 +404,7 @@ def test_a_staged_file_that_may_not_be_written_is_staged_again(as_a_user):
 def test_a_file_where_a_parent_should_be():
     plan = sharded()
     write("file", "mine")
-    with refused_untouched("file: is a file"):
+    with refused_untouched("file:", "folder"):
         run(plan, "file/out")
 
 

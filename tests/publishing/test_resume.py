@@ -8,13 +8,13 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load_file
 
-import streamconv
 from streamconv.core.compact import blocks_of
 from streamconv.core.plans import SideFile
 from streamconv.engine import file_writer, spans
+from streamconv.errors import DestinationError
 from streamconv.publishing.journal import Journal, fingerprint
 from streamconv.storage.local import LocalFile
-from tests.support.plain import contents, refused, write
+from tests.support.plain import contents, raised, refusal, write
 from tests.support.publishing import (
     ENCODER,
     SHARDS,
@@ -207,8 +207,9 @@ def test_a_published_file_that_has_changed_is_the_users(plan, damage):
     stop_before_moving("model_index.json", plan)
     DAMAGE[damage](Path("out", UNET))
     changed = contents()[UNET]
-    with refused(f"would:\n  replace {UNET}, and keep it as {UNET}.replaced\nName"):
+    with refusal(DestinationError, f"{UNET}.replaced", "--overwrite") as caught:
         run(plan)
+    assert len(caught.value.details) == 1
     run(plan, overwrite=True)
     assert contents() == contents("expected") | {f"{UNET}.replaced": changed}
 
@@ -217,7 +218,7 @@ def test_a_refusal_does_not_list_what_was_already_published(plan):
     write("out/model_index.json", "old")
     write(f"out/{UNET}", "old")
     stop_before_moving("model_index.json", plan, overwrite=True)
-    with refused("is not empty\n.*which all stay"):
+    with refusal(DestinationError, "--overwrite"):
         run(plan)
 
 
@@ -285,7 +286,7 @@ def test_nothing_is_written_through_a_link_in_staging(plan, name):
 
 @pytest.mark.parametrize("damage", ["deleted", "shortened"])
 def test_a_file_that_is_lost_during_the_run_is_not_published(plan, damage):
-    with pytest.raises(streamconv.DestinationError, match="changed during the run"):
+    with raised(DestinationError, "changed"):
         run(plan, progress=lambda done, total: done == total and DAMAGE[damage](staged(LARGE)))
     assert not os.path.exists("out")
     finish(plan)

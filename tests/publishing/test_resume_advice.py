@@ -7,7 +7,7 @@ import pytest
 
 import streamconv
 from tests.support import publishing
-from tests.support.plain import contents
+from tests.support.plain import contents, mentions, raised
 from tests.support.publishing import failing_at, lone_file, run, sharded, stop_at, weights
 from tests.support.servers import FileServer
 
@@ -29,8 +29,8 @@ def test_the_message_is_true_at_every_step(monkeypatch, make_plan, exists):
                 said = str(interruption)
         if said is None:
             break
-        claims = {claim for claim in ("is complete", "same command", "--overwrite") if claim in said}
-        if "is complete" in claims:
+        claims = {claim for claim in ("complete", "resume", "--overwrite") if mentions(said, claim)}
+        if "complete" in claims:
             assert contents(out) == contents("expected")
         run(plan, out, overwrite="--overwrite" in claims)
         assert (contents(out), os.listdir(f"run{number}")) == (contents("expected"), ["out"])
@@ -39,5 +39,5 @@ def test_the_message_is_true_at_every_step(monkeypatch, make_plan, exists):
 
 
 def test_a_source_without_a_version_is_not_said_to_resume():
-    with FileServer(".", lambda _: "untagged") as server, pytest.raises(KeyboardInterrupt, match="To start over"):
+    with FileServer(".", lambda _: "untagged") as server, raised(KeyboardInterrupt, "ETag"):
         streamconv.convert(f"{server.url}/{weights()}", "out", progress=stop_at(0.5))

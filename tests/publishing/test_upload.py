@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from streamconv.errors import ResourceError
 from streamconv.publishing.upload import plan_commits, why_not_writable
 from tests.support.hollow import hollow_safetensors
 from tests.support.numpy_models import random_llama
-from tests.support.plain import command, refused, write
+from tests.support.plain import command, mentions, noted, refusal, write
 from tests.support.servers import HubServer, hub_environment
 from tests.support.shards import interrupt_when_stalled, save_shards
 
@@ -47,11 +48,11 @@ def test_one_file_is_uploaded_with_what_goes_beside_it():
     assert server.files == {name: Path("out", name).read_bytes() for name in ("model.pt", "config.yaml")}
 
 
-@pytest.mark.parametrize(("token", "cause"), [("", "not logged in"), ("hf_wrong", "did not accept the login")])
+@pytest.mark.parametrize(("token", "cause"), [("", "logged in"), ("hf_wrong", "HTTP 401")])
 def test_the_login_is_checked_before_converting(token, cause):
     with HubServer() as server:
         done = push(server, token=token)
-    assert (done.returncode, cause in done.stderr) == (1, True)
+    assert (done.returncode, mentions(done.stderr, cause, "HF_TOKEN")) == (1, True)
     assert "hf_wrong" not in done.stderr
     assert not os.path.exists("out")
 
@@ -84,9 +85,9 @@ def test_who_may_write(login, may):
 @pytest.mark.parametrize(
     ("repository", "cause"),
     [
-        ("team/model", "fine-grained token"),
-        ("tester/locked", "may not write"),
-        ("a/b/c", "is not a valid repository name"),
+        ("team/model", "fine-grained"),
+        ("tester/locked", "HTTP 403"),
+        ("a/b/c", "OWNER/NAME"),
     ],
 )
 def test_the_name_and_the_right_to_write_are_checked_before_converting(repository, cause):
@@ -94,7 +95,7 @@ def test_the_name_and_the_right_to_write_are_checked_before_converting(repositor
         server.user = user("fineGrained", ("user", "tester", "repo.write"))
         server.intercept = lambda request: (403, {}) if request.route.endswith("/locked/auth-check/write") else None
         done = push(server, "--push-to-hub", repository)
-    assert (done.returncode, cause in done.stderr) == (1, True)
+    assert (done.returncode, mentions(done.stderr, cause)) == (1, True)
     assert not os.path.exists("out")
 
 
@@ -125,7 +126,7 @@ def test_a_failure_has_the_hubs_reason_and_no_credential(route, answer, reason):
     with HubServer() as server:
         server.intercept = lambda request: answer if route in request.route else None
         done = push(server)
-    assert (done.returncode, reason in done.stderr) == (1, True)
+    assert (done.returncode, mentions(done.stderr, reason)) == (1, True)
     assert "hunter2" not in done.stderr
     assert HubServer.TOKEN not in done.stderr
 
@@ -146,8 +147,7 @@ def test_a_failed_upload_keeps_the_local_result():
     write("out/pytorch_model.bin", "old")
     with HubServer(failing=True) as server:
         done = push(server, "--overwrite")
-    assert (done.returncode, "complete in out" in done.stderr) == (1, True)
-    assert "Removed with the old model: pytorch_model.bin" in done.stderr
+    assert (done.returncode, mentions(done.stderr, "complete", "out", "pytorch_model.bin")) == (1, True)
     assert command("verify", "hf", "out").returncode == 0
 
 
@@ -156,7 +156,7 @@ def test_the_repositorys_gitignore_is_found_before_converting():
         server.files[".gitignore"] = b"*.safetensors"
         done = push(server)
     assert (done.returncode, server.history, os.path.exists("out")) == (1, [], False)
-    assert "the repository's .gitignore matches:\n  model.safetensors\n" in done.stderr
+    assert mentions(done.stderr, "repository's .gitignore", "model.safetensors")
 
 
 def test_a_gitignore_that_appears_while_converting_deletes_nothing():
@@ -166,7 +166,7 @@ def test_a_gitignore_that_appears_while_converting_deletes_nothing():
         )
         done = push(server)
     assert (done.returncode, server.history, server.blobs) == (1, [], {})
-    assert ".gitignore matches:\n  config.json\n" in done.stderr
+    assert mentions(done.stderr, ".gitignore", "config.json")
 
 
 def test_old_weights_stay_until_the_hub_has_the_new_ones():
@@ -175,7 +175,7 @@ def test_old_weights_stay_until_the_hub_has_the_new_ones():
         server.dropped = ["model-00001-of-00100.safetensors"]
         arguments = ["convert", save_shards(1, 100), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
         done = command(*arguments, env=hub_environment(server))
-    assert (done.returncode, f"left out these files:\n  {server.dropped[0]}\n" in done.stderr) == (1, True)
+    assert (done.returncode, mentions(done.stderr, ".gitignore", server.dropped[0])) == (1, True)
     assert server.files.keys() >= set(old)
 
 
@@ -186,7 +186,7 @@ def test_a_card_that_the_hub_rejects_is_found_before_converting():
     with HubServer() as server:
         done = command("convert", source, "out", "--push-to-hub", "tester/model", env=hub_environment(server))
     assert (done.returncode, server.created, os.path.exists("out")) == (1, None, False)
-    assert "base_model is no model id" in done.stderr
+    assert mentions(done.stderr, "base_model is no model id")
 
 
 def test_many_shards_go_in_several_commits_and_no_loader_finds_half_a_model():
@@ -224,8 +224,8 @@ def test_a_file_too_large_for_lfs_needs_more_memory_and_the_plan_says_so():
     hollow_safetensors("in.safetensors", {"weight": [30_000, 1_000_000]})
     plan = streamconv.plan("in.safetensors", push_to_hub="tester/model")
     assert 1 << 30 < plan.budget.peak <= plan.budget.limit
-    assert any("as the upload needs it" in note for note in plan.notes)
-    with refused("too small.*leave out --push-to-hub", streamconv.ResourceError):
+    assert noted(plan.notes, "memory", "upload")
+    with refusal(ResourceError, "512 MiB", "--push-to-hub"):
         streamconv.convert("in.safetensors", "out", push_to_hub="tester/model", max_memory="512MiB")
 
 
@@ -235,7 +235,7 @@ def test_ctrl_c_ends_a_stalled_upload_and_the_same_command_resumes_it():
         said = interrupt_when_stalled(
             server, lambda request: request.command == "PUT", arguments, hub_environment(server)
         )
-    assert "The model is complete in out. The same command resumes" in said
+    assert mentions(said, "complete", "out", "resume")
     with HubServer() as server:
         done = command(*arguments, "--json", env=hub_environment(server))
     assert (done.returncode, json.loads(done.stdout)["bytes_written"]) == (0, 0)
@@ -269,7 +269,7 @@ def test_subfolders_are_uploaded_and_cleared_of_the_old_model():
     assert len(local) == 6
     assert server.files == local | dict.fromkeys(others, b"")
     assert url == f"{server.url}/tester/model"
-    assert note == f"Removed from the repository, whose history keeps them: {', '.join(stale)}"
+    assert note.partition(": ")[2] == ", ".join(stale)
 
 
 def test_a_gitignore_among_the_files_outranks_the_repositorys():

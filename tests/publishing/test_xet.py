@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.support.hollow import hollow_safetensors
-from tests.support.plain import command, contents
+from tests.support.plain import command, contents, mentions
 from tests.support.servers import HubServer, hub_environment, with_the_older_client
 from tests.support.shards import save_shards
 
@@ -41,7 +41,7 @@ def test_the_plan_has_the_memory_and_the_upload_keeps_to_it(hub):
     save_file({"weight": np.random.default_rng(0).integers(1 << 62, size=20_000_000)}, "in.safetensors")
     plan = run(hub, "plan", "in.safetensors")
     assert hub.created is None
-    assert any("through Xet" in note for note in plan["notes"])
+    assert any(mentions(note, "Xet", "MiB") for note in plan["notes"])
     summary = run(hub, "convert", "in.safetensors", env={"HF_XET_HIGH_PERFORMANCE": "1"})
     assert 128 << 20 < summary["peak_rss"] <= summary["projected_peak_rss"] <= summary["max_memory"]
     assert plan["max_memory"] == pytest.approx(summary["max_memory"], rel=0.05)  # only convert measures numpy
@@ -68,14 +68,14 @@ def test_a_plan_creates_no_repository_and_says_what_xet_would_take(hub):
     hub.files.clear()
     plan = run(hub, "plan", save_shards(1, 2))
     assert (plan["max_memory"], hub.created) == (128 << 20, None)
-    assert any("only Xet" in note for note in plan["notes"])
+    assert any(mentions(note, "Xet", "budget", "MiB") for note in plan["notes"])
 
 
 @pytest.mark.parametrize("client", ["turned off", "too old"])
 def test_a_client_that_cannot_do_it_is_refused_before_converting(hub, client):
     env = {"HF_HUB_DISABLE_XET": "1"} if client == "turned off" else with_the_older_client()
     source = save_shards(1, 2)
-    assert any("would refuse" in note for note in run(hub, "plan", source, env=env)["notes"])
+    assert any(mentions(note, "refuse", "Xet") for note in run(hub, "plan", source, env=env)["notes"])
     assert run(hub, "convert", source, env=env)["error"]["kind"] == "ResourceError"
     assert (os.path.exists("out"), hub.history) == (False, [])
 

@@ -6,13 +6,13 @@ import tracemalloc
 import pytest
 import yaml
 
-import streamconv
+from streamconv.errors import ConfigError, ResourceError
 from streamconv.memory import guard
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import MiB
-from tests.support.plain import write
+from tests.support.plain import raised, write
 
 ORDINARY = """
 base: &base {lr: 3.0e-4, steps: 1_000, betas: &betas [0.9, 0.95], name: base}
@@ -83,16 +83,16 @@ BEYOND_A_LIMIT = {
 def test_a_costly_document_is_refused_by_the_limit_that_it_passes(monkeypatch, name):
     monkeypatch.setattr(limits, "CONFIG_VALUES", 20_000)
     text, limit = BEYOND_A_LIMIT[name]
-    with pytest.raises(streamconv.ConfigError, match=f"{name}: .*{limit}.* is beyond the limit"):
+    with raised(ConfigError, name, "limit", limit):
         read(name, text)
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [("a: *b", "no anchor"), ("a: &a {<<: *a}", "merges"), ("[a]: 1", "a key is"), ("a: 1\n---\nb: 1", "second doc")],
+    ("text", "named"),
+    [("a: *b", "anchor"), ("a: &a {<<: *a}", "merge"), ("[a]: 1", "key"), ("a: 1\n---\nb: 1", "document")],
 )
-def test_invalid_yaml_is_refused_with_its_line(text, cause):
-    with pytest.raises(streamconv.ConfigError, match=f"not valid YAML: .*{cause}.* at line"):
+def test_invalid_yaml_is_refused_with_its_line(text, named):
+    with raised(ConfigError, "YAML", "line", named):
         read("a.yaml", text)
 
 
@@ -116,7 +116,7 @@ def test_a_long_yaml_list_takes_little_more_memory_than_its_values():
 @pytest.mark.parametrize("name", ["a.json", "a.yaml"])
 def test_a_large_document_counts_toward_the_budget(name):
     text = json.dumps({"a": [{"b": "x" * 100}] * 20_000})
-    with guard.limit_to(50 * MiB), pytest.raises(streamconv.ResourceError, match=f"too small to read {name}"):
+    with guard.limit_to(50 * MiB), raised(ResourceError, "--max-memory", name):
         read(name, text)
     with guard.limit_to(None):
         read(name, text)

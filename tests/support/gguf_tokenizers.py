@@ -93,8 +93,8 @@ def edit_json(path, change):
 
 
 def to_gguf(folder="in", **options):
-    """Convert the folder to FOLDER.gguf, and return the notes as one text."""
-    return " ".join(streamconv.convert(folder, f"{folder}.gguf", overwrite=True, **options).plan.notes)
+    """Convert the folder to FOLDER.gguf, and return the notes."""
+    return streamconv.convert(folder, f"{folder}.gguf", overwrite=True, **options).plan.notes
 
 
 def in_libllama(*paths, texts=TEXTS):

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-HEAVY = {"torch", "transformers"}
+HEAVY = {"peft", "torch", "transformers"}
 
 
 def imported_names(tree):

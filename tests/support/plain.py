@@ -13,7 +13,6 @@ from typing import get_args
 
 import pytest
 
-import streamconv
 from streamconv.core.notes import NoteKind
 
 
@@ -39,30 +38,24 @@ def document(path):
 def contents(path="out"):
     path = Path(path)
     files = [path] if path.is_file() else (file for file in path.rglob("*") if file.is_file())
-    return {str(file.relative_to(path)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-
-
-@contextmanager
-def refused(pattern, kind=streamconv.StreamconvError):
-    """Our own error, naming the cause, with nothing left behind."""
-    before = set(os.listdir())
-    with pytest.raises(kind, match=f"(?s){pattern}") as caught:
-        yield caught
-    assert set(os.listdir()) == before
+    return {file.relative_to(path).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
 def mentions(text, *names):
     """Whether the text has each of these names.
 
     A name is a fact that any wording would keep: a file, a tensor, a key, an option, a number or one term of the field.
-    It must begin a word, and a number must be whole: "4" is in neither "48" nor "int4". Case does not matter.
+    It must begin a word. A number, or a name of one or two letters, must be the whole word: "4" is not in "4,096".
+    Case and line breaks are ignored.
     """
-    return all(re.search(_pattern(str(name)), str(text), re.IGNORECASE) for name in names)
+    text = " ".join(str(text).split())
+    return all(re.search(_pattern(str(name)), text, re.IGNORECASE) for name in names)
 
 
 def _pattern(name):
-    start = "(?<![a-z0-9])" if name[0].isalnum() else ""
-    return start + re.escape(name) + ("(?![0-9])" if name[-1].isdigit() else "")
+    start = r"(?<![a-z\d])(?<!\d,)" if name[0].isalnum() else ""
+    end = r"(?![.,]?\d)" if name[-1].isdigit() else r"\b" if name.isalpha() and len(name) < 3 else ""
+    return start + re.escape(name) + end
 
 
 def noted(notes, kind, *names):
@@ -73,10 +66,11 @@ def noted(notes, kind, *names):
 
 @contextmanager
 def raised(kind, *names):
-    """Expect an error of this kind, which mentions each of these names in its text or in its `arguments`."""
+    """Expect an error of this kind, which mentions each of these names in its text, `details` or `arguments`."""
     with pytest.raises(kind) as caught:
         yield caught
-    said = " ".join([str(caught.value), *getattr(caught.value, "arguments", ())])
+    error = caught.value
+    said = " ".join([str(error), *getattr(error, "details", ()), *getattr(error, "arguments", ())])
     assert [name for name in names if not mentions(said, name)] == [], said
 
 

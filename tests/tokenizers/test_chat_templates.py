@@ -4,9 +4,10 @@ import pytest
 from transformers import AutoTokenizer
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.gguf_files import keys_of
 from tests.support.gguf_tokenizers import NAMED, byte_level, saved, to_gguf
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 KEY = "tokenizer.chat_template"
 LISTED = [{"name": "default", "template": "listed"}, {"name": "tool_use", "template": "tools"}]
@@ -46,8 +47,8 @@ def test_a_processors_template_serves_if_there_is_no_other():
 
 def test_a_malformed_one_is_refused():
     saved(byte_level(), settings=NAMED | {"chat_template": [{"name": "default"}]})
-    with refused("neither a template nor a list"):
+    with refusal(ConfigError, "chat_template", "`template`"):
         to_gguf()
     write("in/chat_template.jinja", b"\xff")
-    with refused("chat_template.jinja: is not text"):
+    with refusal(ConfigError, "chat_template.jinja", "utf-8"):
         to_gguf()

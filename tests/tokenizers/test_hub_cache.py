@@ -13,7 +13,7 @@ import pytest
 
 from streamconv.memory import costs, guard, process
 from streamconv.tokenizers import hub_cache
-from tests.support.plain import write
+from tests.support.plain import mentions, write
 
 pytestmark = pytest.mark.lengthy
 
@@ -85,7 +85,7 @@ def test_a_relative_cache_is_in_the_working_folder(repository, monkeypatch, sett
 
 def test_half_a_download_is_refused(repository):
     repository["tokenizer_config.json"] = 403
-    assert "no tokenizer came from the hub (the hub answered with status 403)" in named()
+    assert mentions(named(), "owner/name", 403)
 
 
 def test_the_hubs_reason_is_given(repository):
@@ -115,13 +115,13 @@ def test_a_refused_connection_is_not_retried(monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         point_at(monkeypatch, closed.getsockname()[1])
-        assert hub_cache.download("owner/name", ("tokenizer.json",), 15) == "the hub cannot be reached"
+        assert mentions(hub_cache.download("owner/name", ("tokenizer.json",), 15), "reach")
 
 
 def test_a_hub_that_never_answers_does_not_hang(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(monkeypatch, silent.getsockname()[1])
-        assert "did not answer" in hub_cache.download("owner/name", ("tokenizer.json",), 2)
+        assert mentions(hub_cache.download("owner/name", ("tokenizer.json",), 2), "2 s")
 
 
 def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
@@ -134,5 +134,5 @@ def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
 
 def test_no_child_is_started_that_would_pass_the_budget(repository):
     with guard.limit_to(process.current_rss() + (10 << 20)):
-        assert "takes --max-memory" in hub_cache.download("owner/name", ("tokenizer.json",), 60)
+        assert "--max-memory" in hub_cache.download("owner/name", ("tokenizer.json",), 60)
     assert not os.path.exists("home")

@@ -11,9 +11,10 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from streamconv import StreamconvError
+from streamconv.errors import ConfigError
 from streamconv.tokenizers.select import Use
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import contents, document, refused, slots, write
+from tests.support.plain import contents, document, noted, refusal, slots, write
 from tests.support.tokenizer_oracle import (
     AS_LLAMA,
     choose,
@@ -70,21 +71,21 @@ def tied_merges():
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make", "named"),
     [
-        (lambda: train_sentencepiece(model_type="word"), "of the type word"),
-        (lambda: train_sentencepiece(treat_whitespace_as_suffix=True), "does not mark a space"),
-        (lambda: train_sentencepiece(normalization_rule_tsv=write("rules.tsv", "61 62\t63\n")), "rules of its own"),
-        (tied_merges, "the same score"),
-        (lambda: tiktoken_table({bytes([byte]): byte for byte in range(100)}), "356 tokens"),
+        (lambda: train_sentencepiece(model_type="word"), "word"),
+        (lambda: train_sentencepiece(treat_whitespace_as_suffix=True), "▁"),
+        (lambda: train_sentencepiece(normalization_rule_tsv=write("rules.tsv", "61 62\t63\n")), "normalization"),
+        (tied_merges, "score"),
+        (lambda: tiktoken_table({bytes([byte]): byte for byte in range(100)}), "356"),
     ],
 )
-def test_what_cannot_be_written_correctly_is_left_out_or_refused(make, cause):
+def test_what_cannot_be_written_correctly_is_left_out_or_refused(make, named):
     write("in/tokenizer.model", make())
     chosen = choose(rows=200)
     assert (chosen.origin, chosen.files, len(chosen.notes)) == (None, [], 1)
-    assert cause in chosen.notes[0]
-    with refused(cause):
+    assert noted(chosen.notes, "tokenizer", named)
+    with refusal(ConfigError, named):
         choose(rows=200, spec="in/tokenizer.model")
 
 
@@ -92,11 +93,11 @@ def test_another_models_tokenizer_is_not_taken_in_silence():
     write("in/tokenizer.model", train_sentencepiece())
     unasked, named = choose(rows=32000), choose(rows=32000, spec="in/tokenizer.model")
     assert (unasked.origin, unasked.files, unasked.token_ids) == (None, [], {})
-    assert "may be another model's" in unasked.notes[0]
+    assert noted(unasked.notes, "tokenizer", "in/tokenizer.model", "32,000", "--tokenizer")
     assert named.token_ids == {"bos_token_id": 1, "eos_token_id": 2}
-    assert "Check that" in named.notes[0]
+    assert noted(named.notes, "tokenizer", "in/tokenizer.model", "32,000")
     assert choose(rows=256).notes == []
-    with refused("only 64 rows"):
+    with refusal(ConfigError, "94", "64"):
         choose(rows=64)
 
 
@@ -135,7 +136,7 @@ def test_a_folders_own_tokenizer_is_copied_whatever_its_size():
 def test_only_a_text_model_is_told_that_it_has_no_tokenizer():
     assert choose(Use.OWN, model_type="vit").notes == []
     assert choose(Use.FOREIGN).notes == []
-    assert "No tokenizer" in choose(Use.OWN).notes[0]
+    assert noted(choose(Use.OWN).notes, "tokenizer", "--tokenizer")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2"])
@@ -155,8 +156,8 @@ def test_a_pad_token_may_be_past_the_embedding_and_an_end_token_may_not():
     write("in/tokenizer.json", small_bpe("</s>", "<pad>"))
     chosen = choose(rows=4)
     assert chosen.token_ids == {"eos_token_id": 3}
-    assert "<pad>" in chosen.notes[0]
-    with refused("5 tokens"):
+    assert noted(chosen.notes, "tokenizer", "<pad>")
+    with refusal(ConfigError, "5", "3", "</s>"):
         choose(rows=3)
 
 
@@ -176,10 +177,10 @@ def test_a_damaged_model_file_never_gives_a_traceback(kind):
     assert refusals > 0
     for length in chance.sample(range(len(whole) - 20), 100):
         write("in/tokenizer.model", whole[:length])
-        with refused("tokenizer.model"):
+        with refusal(ConfigError, "tokenizer.model"):
             choose(rows=rows, spec="in")
     write("in/tokenizer.model", "version https://git-lfs.github.com/spec/v1\n")
-    with refused("Git LFS pointer"):
+    with refusal(ConfigError, "Git LFS"):
         choose()
 
 
@@ -237,7 +238,7 @@ def test_gpt_neoxs_vocabulary_is_not_taken_for_gpt2s(size, is_gpt2s):
 )
 def test_a_damaged_tokenizer_json_is_refused(use, spoil):
     write("in/tokenizer.json", spoil(bare_tokenizer("in/tokenizer.json").to_str()))
-    with refused("tokenizer.json"):
+    with refusal(ConfigError, "tokenizer.json"):
         choose(use, rows=100)
 
 

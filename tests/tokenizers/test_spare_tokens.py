@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support import sources
 from tests.support.adapters import write_adapter
 from tests.support.gguf_files import keys_of
 from tests.support.gguf_tokenizers import NAMED, SPECIAL, byte_level, tiny_model, to_gguf
 from tests.support.models import VOCAB, meta_state
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import contents, refused, write
+from tests.support.plain import contents, noted, refusal, write
 
 ROWS = 403  # which the tokenizer fills without its spare token
 SPARE = "<|image|>"
@@ -43,14 +44,14 @@ def test_the_models_own_tokenizer_passes(folders, token, options):
         tokenizer_in(folder, token)
     streamconv.convert("in", "out", **options)
     assert contents("out/tokenizer.json") == contents(f"{folders[-1]}/tokenizer.json")
-    assert token in to_gguf(**options)
+    assert noted(to_gguf(**options), "tokenizer", token)
     assert len(keys_of("in.gguf")["tokenizer.ggml.tokens"]) == ROWS
 
 
 def test_a_token_that_only_the_bases_settings_name_is_its_own():
     tokenizer_in("in", additional_special_tokens=[SPARE])
     tokenizer_in("adapter", SPARE)
-    assert SPARE in " ".join(streamconv.plan("in", lora="adapter").notes)
+    assert noted(streamconv.plan("in", lora="adapter").notes, "tokenizer", SPARE)
 
 
 @pytest.mark.parametrize("destination", ["out", "out.gguf"])
@@ -58,20 +59,20 @@ def test_a_token_that_only_the_bases_settings_name_is_its_own():
 def test_a_token_that_was_added_for_the_adapter_needs_its_row(destination, options):
     tokenizer_in("in", SPARE)
     tokenizer_in("adapter", SPARE, "<|tool|>")
-    with refused(r"<\|tool\|>", streamconv.ConfigError):
+    with refusal(ConfigError, "<|tool|>"):
         streamconv.convert("in", destination, lora="adapter", **options)
 
 
 def test_nothing_vouches_for_an_adapters_token_if_the_base_has_no_tokenizer():
     tokenizer_in("adapter", SPARE)
-    with refused("image", streamconv.ConfigError):
+    with refusal(ConfigError, "<|image|>"):
         streamconv.plan("in", lora="adapter")
 
 
 @pytest.mark.parametrize("settings", [{"eos_token": SPARE}, {"chat_template": "{{ messages }}" + SPARE}])
 def test_a_token_that_every_chat_has_is_not_spare(settings):
     tokenizer_in("named", SPARE, **settings)
-    with refused("image", streamconv.ConfigError):
+    with refusal(ConfigError, "<|image|>"):
         streamconv.plan("in", tokenizer="named")
 
 
@@ -81,5 +82,5 @@ def test_a_token_whose_row_is_cut_as_padding_is_not_spare():
     tokenizer = bare_tokenizer("named/tokenizer.json", VOCAB - 1)
     tokenizer.add_special_tokens([SPARE])
     tokenizer.save("named/tokenizer.json")
-    with refused("image", streamconv.ConfigError):
+    with refusal(ConfigError, "<|image|>"):
         streamconv.plan("padded", tokenizer="named", set={"vocab_size": VOCAB - 1})

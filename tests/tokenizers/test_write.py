@@ -7,9 +7,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import command, document, refused, slots, write
+from tests.support.plain import command, document, mentions, refusal, slots, write
 from tests.support.sources import fused, hf_folder, llmc_gpt2
 
 
@@ -45,14 +46,14 @@ def test_a_tokenizer_saved_by_transformers_5_becomes_portable():
 
 def test_a_tokenizer_larger_than_the_embedding_is_refused():
     bare_tokenizer(fused() / "tokenizer.json", size=101)
-    with refused("101 tokens.*100 rows"):
+    with refusal(ConfigError, "101", "100"):
         streamconv.convert("checkpoint", "out")
     assert streamconv.convert("checkpoint", "out", tokenizer="none").plan.tokenizer is None
 
 
 def test_a_mistyped_path_is_refused():
     fused()
-    with refused("no such tokenizer"):
+    with refusal(ConfigError, "tokeniser.json"):
         streamconv.convert("checkpoint", "out", tokenizer="checkpoint/tokeniser.json")
 
 
@@ -66,8 +67,7 @@ def test_offline_the_weights_are_still_written(tmp_path):
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path / "cache")}
         done = command("convert", gpt2_sized(), "out", env=env)
     assert done.returncode == 0
-    assert "cannot be reached" in done.stdout
-    assert "--tokenizer" in done.stdout
+    assert mentions(done.stdout, "hub", "reach", "--tokenizer")
     assert document("out/config.json")["eos_token_id"] == 50256
     assert command("verify", "model.bin", "out").returncode == 0
 
@@ -78,7 +78,7 @@ def test_gpt2s_tokenizer_is_fetched_into_an_empty_cache(hub, tmp_path, given):
     original = AutoTokenizer.from_pretrained(hub("openai-community/gpt2"))
     options = [gpt2_sized(), "out", *(["--tokenizer", given] if given else [])]
     env = {"HF_HUB_CACHE": str(tmp_path / "cache")}
-    assert "fetched when converting" in command("plan", *options, env=env).stdout
+    assert mentions(command("plan", *options, env=env).stdout, "openai-community/gpt2")
     assert not (tmp_path / "cache").exists()
     assert command("convert", *options, env=env).returncode == 0
     assert AutoTokenizer.from_pretrained("out").encode("Hello, world!") == original.encode("Hello, world!")
@@ -106,7 +106,7 @@ def test_llmcs_tokenizer_file_gives_the_hubs_merges(hub):
     assert loaded.encode(text) == AutoTokenizer.from_pretrained(folder).encode(text)
     assert loaded.decode(loaded.encode(text)) == text
     write("gpt2_tokenizer.bin", content[:-3])
-    with refused("truncated"):
+    with refusal(ConfigError, "truncated"):
         streamconv.convert("model.bin", "other")
 
 
@@ -134,5 +134,5 @@ def test_vocab_json_is_checked_and_gives_its_ids():
     streamconv.convert(llmc_gpt2(), "out")
     assert document("out/generation_config.json") == {"bos_token_id": 99, "eos_token_id": 99}
     write("vocab.json", {"a": 100})
-    with refused("101 tokens"):
+    with refusal(ConfigError, "101", "100"):
         streamconv.convert("model.bin", "other")

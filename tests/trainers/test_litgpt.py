@@ -10,10 +10,11 @@ import torch
 import yaml
 
 import streamconv
+from streamconv.errors import ConfigError, LayoutError, SourceError
 from tests.support import litgpt
 from tests.support.litgpt import EXPERTS, LLAMA
 from tests.support.outputs import assert_logits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_seq_len": 12}
 YARN = {"factor": 4.0, "beta_fast": 32, "beta_slow": 1, "original_max_seq_len": 8}
@@ -88,7 +89,7 @@ def test_the_config_json_that_it_copies_in_is_not_read(model_type):
 )
 def test_a_model_that_would_give_different_outputs_is_refused_by_key(key, value):
     saved(LLAMA | {key: value})
-    with refused(key):
+    with refusal(ConfigError, key):
         streamconv.convert("run", "out")
     streamconv.convert("run", "out", from_="none")
 
@@ -96,20 +97,20 @@ def test_a_model_that_would_give_different_outputs_is_refused_by_key(key, value)
 @pytest.mark.parametrize("adjustments", [LLAMA3, {"factor": 8.0}])
 def test_a_second_rope_scaling_is_not_lost(adjustments):
     saved(LLAMA | {"rope_adjustments": adjustments, "rope_condense_ratio": 8})
-    with refused("rope_condense_ratio"):
+    with refusal(ConfigError, "rope_condense_ratio"):
         streamconv.convert("run", "out")
 
 
 def test_the_key_is_named_even_when_the_tensors_do_not_fit():
     config = LLAMA | {"post_mlp_norm": True}
     litgpt.save(config, litgpt.random_model(config) | {"transformer.h.0.post_mlp_norm.weight": torch.ones(48)})
-    with refused("post_mlp_norm = True"):
+    with refusal(ConfigError, "post_mlp_norm", "True"):
         streamconv.convert("run", "out")
 
 
 def test_a_key_that_is_left_out_has_litgpts_default():
     state = saved({key: value for key, value in LLAMA.items() if key != "rotary_percentage"})
-    with refused("rotary_percentage = 0.25.*model_config.yaml.*--set rotary_percentage=1"):
+    with refusal(ConfigError, "rotary_percentage", "0.25", "model_config.yaml", "--set rotary_percentage=1"):
         streamconv.convert("run", "out")
     streamconv.convert("run", "out", set={"rotary_percentage": 1})
     assert_logits(litgpt.forward(LLAMA, state))
@@ -127,7 +128,7 @@ def test_what_litgpt_cannot_compute_is_not_written(name, changes, key):
     saved(LLAMA | MODELS[name])
     streamconv.convert("run", "out")
     write("out/config.json", document("out/config.json") | changes)
-    with refused(key):
+    with refusal(LayoutError, key):
         streamconv.convert("out", "back", to="litgpt")
 
 
@@ -161,7 +162,7 @@ def test_an_adapter_is_not_taken_for_the_model():
     for name in ("step-000010", "final"):
         litgpt.save(LLAMA, {"model": {"transformer.h.0.attn.qkv.lora_A": torch.ones(2, 48)}}, f"run/{name}")
         Path(f"run/{name}/lit_model.pth").rename(f"run/{name}/lit_model.pth.lora")
-    with refused("litgpt merge_lora"):
+    with refusal(SourceError, "litgpt merge_lora"):
         streamconv.plan("run")
     torch.save(litgpt.random_model(LLAMA), "run/final/lit_model.pth")
     assert streamconv.plan("run").kind == "known model"

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, LayoutError
+from streamconv.formats.discovery.run_table import RunError
 from tests.support import megatron
 from tests.support.megatron import PADDED
 from tests.support.megatron_files import save_legacy, save_torch_dist
@@ -14,7 +16,7 @@ from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 in_both_forms = pytest.mark.parametrize("save", [save_torch_dist, save_legacy])
 GRID = {f"{kind}_model_parallel_size": 2 for kind in ("tensor", "pipeline", "expert")}
@@ -29,7 +31,7 @@ def test_the_tracker_outranks_a_newer_step_and_the_option_outranks_it(save):
     assert_logits(expected[90], "chosen")
     streamconv.convert("run/iter_0001000", "named")
     assert_logits(expected[1000], "named")
-    with refused("700"):
+    with refusal(RunError, "700"):
         streamconv.convert("run", "out", step=700)
 
 
@@ -44,7 +46,7 @@ def test_the_tracker_may_name_a_release(save):
 def test_a_tracker_that_names_a_missing_step_is_refused():
     train(step=500)
     write("run/latest_checkpointed_iteration.txt", "600\n")
-    with refused("600"):
+    with refusal(RunError, "600"):
         streamconv.convert("run", "out")
 
 
@@ -77,7 +79,7 @@ def test_a_given_tokenizer_cuts_the_padding(save, untied):
 def test_a_tokenizer_beyond_the_padding_is_refused():
     train(**FROM_A_FILE)
     bare_tokenizer("words/tokenizer.json", PADDED + 1)
-    with refused(str(PADDED)):
+    with refusal(ConfigError, str(PADDED)):
         streamconv.convert("run", "out", tokenizer="words")
 
 
@@ -119,7 +121,7 @@ INEXPRESSIBLE = [
 @pytest.mark.parametrize(("member", "argument", "value"), INEXPRESSIBLE)
 def test_an_argument_that_no_class_expresses_is_refused_by_name(member, argument, value):
     train(member=member, num_layers=2, **{argument: value})
-    with refused(argument) as caught:
+    with refusal(ConfigError, argument) as caught:
         streamconv.convert("run", "out")
     assert "--ignore-key" not in str(caught.value)
 
@@ -138,7 +140,7 @@ def test_a_rope_factor_must_be_confirmed_only_if_its_release_may_have_ignored_it
     streamconv.convert("run", "new")
     assert_logits(expected[:, :VOCAB], "new")
     expected = train(release=19, run="old", **scaling)
-    with refused([*scaling][-1]) as caught:
+    with refusal(ConfigError, [*scaling][-1]) as caught:
         streamconv.convert("old", "out")
     assert caught.value.arguments == ["--set", "rope_scaling.factor=VALUE"]
     streamconv.convert("old", "out", set={"rope_scaling.factor": 2.0})
@@ -147,14 +149,14 @@ def test_a_rope_factor_must_be_confirmed_only_if_its_release_may_have_ignored_it
 
 def test_only_the_factor_answers_that_question_and_ignoring_it_means_8():
     train(release=19, use_rope_scaling=True, rope_scaling_factor=2.0)
-    with refused("rope_scaling_factor"):
+    with refusal(ConfigError, "rope_scaling_factor"):
         streamconv.plan("run", set={"rope_scaling.low_freq_factor": 2})
     assert streamconv.plan("run", ignore_key="rope_scaling_factor").config["rope_scaling"].value["factor"] == 8
 
 
 def test_a_forks_window_is_answered_by_setting_it():
     train(sliding_window=4)
-    with refused("sliding_window") as caught:
+    with refusal(ConfigError, "sliding_window") as caught:
         streamconv.plan("run")
     assert caught.value.arguments == ["--set", "sliding_window=4"]
     assert streamconv.plan("run", set={"sliding_window": 4}).architecture == "mistral"
@@ -162,7 +164,7 @@ def test_a_forks_window_is_answered_by_setting_it():
 
 def test_two_rope_scalings_at_once_are_refused():
     train(use_rope_scaling=True, rotary_seq_len_interpolation_factor=2)
-    with refused("rotary_seq_len_interpolation_factor"):
+    with refusal(ConfigError, "rotary_seq_len_interpolation_factor"):
         streamconv.convert("run", "out")
 
 
@@ -174,7 +176,7 @@ def test_the_arguments_of_rl_trainers_and_forks_pass_unless_they_concern_the_mod
     streamconv.convert("run", "out")
     assert_logits(expected[:, :VOCAB])
     train(member=member, run="fork", post_layer_norm=True)
-    with refused("post_layer_norm"):
+    with refusal(ConfigError, "post_layer_norm"):
         streamconv.convert("fork", "other")
 
 
@@ -182,16 +184,19 @@ def test_the_arguments_of_rl_trainers_and_forks_pass_unless_they_concern_the_mod
 def test_a_missing_rank_is_named(rank):
     train(save_legacy, "mixtral", **GRID)
     shutil.rmtree(f"run/iter_0000500/{rank}")
-    with refused(rank):
+    with refusal(RunError, rank):
         streamconv.convert("run", "out")
 
 
-@pytest.mark.parametrize(("step", "pattern"), [(600, "iteration is 600, but 500"), (500, "differ")])
-def test_a_rank_of_another_save_is_refused(step, pattern):
+@pytest.mark.parametrize(
+    ("step", "kind", "names"),
+    [(600, RunError, ["iteration", "600", "500"]), (500, DataError, ["final_layernorm.weight", "mp_rank_01"])],
+)
+def test_a_rank_of_another_save_is_refused(step, kind, names):
     train(save_legacy, tensor_model_parallel_size=2)
     train(save_legacy, run="other", step=step, tensor_model_parallel_size=2)
     shutil.copy(next(Path("other").glob("*/mp_rank_01/*.pt")), "run/iter_0000500/mp_rank_01")
-    with refused(pattern):
+    with refusal(kind, *names):
         streamconv.convert("run", "out")
 
 
@@ -212,5 +217,5 @@ def test_bfloat16_experts_keep_their_bits_and_verify(save):
 )
 def test_what_is_no_llama_does_not_become_one(member, lost):
     train(member=member, kv_channels=8)
-    with refused(lost):
+    with refusal(LayoutError, lost):
         streamconv.convert("run", "out.bin", to="llmc")

@@ -7,12 +7,13 @@ import torch
 import yaml
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support import megatron
 from tests.support.megatron_runs import train
 from tests.support.models import VOCAB
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 STEP = Path("run/iter_0000500")
 MODELS = "megatron.bridge.models"
@@ -102,10 +103,10 @@ def test_a_providers_own_bands_are_kept():
 )
 def test_with_other_code_it_can_contradict_a_config_but_not_replace_one(code):
     expected, config = save(member="mistral", **code)
-    with refused("mine") as caught:
+    with refusal(ConfigError, "mine.") as caught:
         streamconv.convert("run", "out")
     assert caught.value.arguments[0] == "--config"
-    with refused("sliding_window"):
+    with refusal(ConfigError, "sliding_window"):
         streamconv.convert("run", "out", config=config | {"sliding_window": None})
     streamconv.convert("run", "out", config=config)
     assert_logits(expected)
@@ -113,7 +114,7 @@ def test_with_other_code_it_can_contradict_a_config_but_not_replace_one(code):
 
 def test_another_activation_is_refused():
     save(activation_func="gelu")
-    with refused("swiglu"):
+    with refusal(ConfigError, "activation_func", "swiglu"):
         streamconv.convert("run", "out")
 
 

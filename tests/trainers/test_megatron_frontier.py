@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, MismatchError
 from tests.support.frontier import loaded_logits
 from tests.support.megatron_frontier import Model
 from tests.support.models import under
 from tests.support.outputs import tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 GEMMA, GPT = "gemma.gemma3_provider.Gemma3ModelProvider", "gpt.model_config.BridgeGPTModelConfig"
 MLA = "mla_provider.MLAModelProvider"
@@ -99,7 +101,7 @@ def test_gemmas_window_was_one_longer_in_older_releases():
 def test_gemmas_pattern_is_asked_for_only_where_releases_differ():
     model = Model("gemma3_text", interleaved_attn_pattern=[1, 2])
     model.save(GEMMA)
-    with refused("interleaved_attn_pattern") as caught:
+    with refusal(ConfigError, "interleaved_attn_pattern") as caught:
         streamconv.convert("run", "out")
     assert caught.value.arguments == ["--set", "layer_types=VALUE"]
     model.save(GEMMA, logit_dtype=None)
@@ -113,7 +115,7 @@ def test_a_spec_that_is_recorded_whole_must_be_of_megatrons_own_modules():
         return {"_target_": "megatron.core.transformer.spec_utils.ModuleSpec", "module": {"_target_": module}}
 
     model.save(provider, hybrid_stack_spec=spec("mine.Stack"))
-    with refused("mine.Stack"):
+    with refusal(ConfigError, "mine.Stack"):
         streamconv.convert("run", "out")
     model.save(provider, hybrid_stack_spec=spec("megatron.core.models.hybrid.hybrid_block.HybridStack"))
     assert_converts(model)
@@ -146,7 +148,7 @@ def test_multi_token_layers_are_kept(model_type, name, stored):
 def test_those_that_the_class_has_no_place_for_can_be_left_out(model_type, changes):
     model = Model(model_type, **changes)
     model.save()
-    with refused("mtp_num_layers") as caught:
+    with refusal(ConfigError, "mtp_num_layers") as caught:
         streamconv.convert("run", "out")
     _, pattern = caught.value.arguments
     assert_converts(model, drop=pattern)
@@ -196,13 +198,13 @@ def test_those_that_the_class_has_no_place_for_can_be_left_out(model_type, chang
 def test_what_the_class_cannot_express_is_refused_by_name(model_type, argument, value):
     model = Model(model_type, position_embedding_type="rope")
     model.save(GEMMA if model.is_gemma else None, **{argument: value})
-    with refused(argument):
+    with refusal(ConfigError, argument):
         streamconv.plan("run")
 
 
 def test_hybrid_models_interleaving_is_refused():
     Model("llama", **hybrid("*-", rotary_interleaved=True)).save()
-    with refused("rotary_interleaved"):
+    with refusal(ConfigError, "rotary_interleaved"):
         streamconv.plan("run")
 
 
@@ -211,14 +213,14 @@ def test_a_norm_before_queries_without_a_latent_is_refused():
     for layer in range(model.args.num_layers):
         model.parameter(f"decoder.layers.{layer}.self_attention.linear_q_proj.layer_norm_weight", 48)
     model.save()
-    with refused("linear_q_proj.layer_norm_weight"):
+    with refusal(MismatchError, "linear_q_proj.layer_norm_weight"):
         streamconv.plan("run")
 
 
 def test_a_selection_bias_that_the_arguments_promise_is_not_made_up():
     model = Model("glm4_moe", moe_router_enable_expert_bias=False)
     model.save(moe_router_enable_expert_bias=True)
-    with refused("expert_bias"):
+    with refusal(MismatchError, "expert_bias"):
         streamconv.plan("run")
 
 
@@ -241,7 +243,7 @@ def test_a_config_chooses_qwen3_5_unless_the_arguments_rule_it_out():
     config = released_config("qwen3_5_moe_text", rope_parameters=rope, mtp_num_hidden_layers=1, **absent)
     assert assert_converts(model, config=config)["model_type"] == "qwen3_5_moe_text"
     model.save(moe_router_pre_softmax=True)
-    with refused("norm_topk_prob"):
+    with refusal(ConfigError, "norm_topk_prob"):
         streamconv.plan("run", config=config)
 
 
@@ -252,7 +254,7 @@ def test_a_config_may_spell_yarn_otherwise_but_not_change_it():
     config = released_config("deepseek_v3", rope_scaling=yarn, num_nextn_predict_layers=1)
     assert assert_converts(model, config=config)["num_nextn_predict_layers"] == 0
     for key, value in {"rope_scaling": yarn | {"beta_fast": 1}, "n_group": 2, "rope_interleave": False}.items():
-        with refused(key):
+        with refusal(ConfigError, key):
             streamconv.plan("run", config=config | {key: value})
 
 
@@ -268,7 +270,7 @@ def test_entries_of_yarn_that_change_nothing_are_no_disagreement(changes, scalin
 def test_a_config_of_another_family_is_refused_though_the_tensors_fit(share, key):
     Model("llama", qk_layernorm=True, num_experts=4, moe_ffn_hidden_size=12).save()
     routing = {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1, "n_shared_experts": 0, "use_qk_norm": True}
-    with refused(key):
+    with refusal(ConfigError, key):
         streamconv.plan("run", config={"model_type": "glm4_moe", "partial_rotary_factor": share} | routing)
 
 
@@ -300,7 +302,7 @@ def test_slimes_delta_nets_are_hugging_faces_and_its_arguments_do_not_describe_t
         model.state |= {prefix + name: tensor for name, tensor in own.items()}
     defaults = {"experimental_attention_variant": None, "linear_attention_freq": None, "linear_num_key_heads": 16}
     model.save(spec=[f"slime_plugins.models.{module}", f"get_{module}_spec"], use_gated_attention=True, **defaults)
-    with refused("linear_num_key_heads"):
+    with refusal(MissingValuesError, "linear_num_key_heads"):
         streamconv.plan("run")
     assert assert_converts(model, set={"linear_num_key_heads": 2})["model_type"] == model_type
 
@@ -332,7 +334,7 @@ def test_what_verl_gave_megatron_outranks_its_hugging_face_config():
     write(actor / "huggingface/config.json", config)
     not_fields = ("activation_func", "position_embedding_type", "share_embeddings_and_output_weights", "vocab_size")
     write(actor / "transformer_config.json", {k: v for k, v in model.settings().items() if k not in not_fields})
-    with refused("n_group"):
+    with refusal(ConfigError, "n_group"):
         streamconv.plan(actor)
     streamconv.convert(actor, "out", set={"n_group": 1, "topk_group": 1})
     torch.testing.assert_close(loaded_logits("out"), model.logits, atol=1e-4, rtol=1e-4)

@@ -3,8 +3,9 @@
 import pytest
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.outputs import assert_logits
-from tests.support.plain import document, refused
+from tests.support.plain import document, refusal
 from tests.support.titan import CHOSEN, EXPERTS, Model, save_consolidated
 
 
@@ -37,7 +38,7 @@ def test_a_window_under_its_other_key_and_nulls_are_read():
 def test_a_setting_that_mistrals_class_lacks_is_refused_by_name(key, value):
     model = Model("mistral", "mistral")
     save_consolidated(model.state, model.params() | {key: value})
-    with refused(key):
+    with refusal(ConfigError, key):
         streamconv.convert("run", "out")
 
 
@@ -46,5 +47,5 @@ def test_a_router_that_mixtral_lacks_is_refused_by_name(key, value):
     model = Model("mistral", "mixtral")
     router = {"num_experts": EXPERTS, "num_experts_per_tok": CHOSEN, key: value}
     save_consolidated(model.state, model.params() | {"moe": router})
-    with refused(key):
+    with refusal(ConfigError, key):
         streamconv.convert("run", "out")

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import streamconv
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import DataError, LayoutError, MismatchError
 from tests.support.models import (
     HEADS,
     LAYERS,
@@ -23,7 +25,7 @@ from tests.support.models import (
     under,
 )
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, refusal, write
 
 SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_head": HEADS, "n_embd": WIDTH}
 DROPOUTS = dict.fromkeys(("embd_pdrop", "resid_pdrop", "attn_pdrop"), 0.1)
@@ -107,14 +109,14 @@ def test_a_window_in_a_mask_is_refused(layout, dtype, tiny_tiles):
     state["transformer.h.0.attn.bias"] = SQUARE.tril().to(dtype)[None, None]
     state["transformer.h.1.attn.bias"] = SQUARE.tril().triu(-8).to(dtype)[None, None]
     torch.save(state, "in/model.pt")
-    with refused(r"h.1.attn.bias at \[0, 0, \d+, \d+\] is not as in a causal mask.*'transformer.h.\*.attn.bias'"):
+    with refusal(DataError, "h.1.attn.bias", "causal", "'transformer.h.*.attn.bias'"):
         streamconv.convert("in", "out", **options)
     streamconv.convert("in", "out", drop=["*transformer.h.*.attn.bias"], **options)
 
 
 def test_the_books_model_is_refused_if_it_sees_ahead():
     torch.save(book_state(qkv_bias=False) | {"trf_blocks.0.att.mask": 0 * SQUARE}, "model.pth")
-    with refused(r"att.mask at \[0, 1\] is not as in a causal mask"):
+    with refusal(DataError, "att.mask", "[0, 1]", "causal"):
         streamconv.convert("model.pth", "out", set={"n_heads": HEADS})
 
 
@@ -133,7 +135,7 @@ def test_build_nanogpts_log_folder():
 @pytest.mark.parametrize("to", ["build-nanogpt", "gpt2-linear"])
 def test_code_that_ties_its_head_is_given_no_other(to):
     save_mingpt({"model_type": "gpt-mini"})
-    with refused("ties the head"):
+    with refusal(LayoutError, "head", "tie_word_embeddings"):
         streamconv.plan("in", to=to)
 
 
@@ -148,15 +150,15 @@ def test_llms_from_scratch(saved, qkv_bias):
 
 def test_a_set_bias_is_checked_against_the_tensors_and_implies_no_activation():
     torch.save(nanogpt_state(LinearGpt2()), "model.pt")
-    with refused("bias = False"):
+    with refusal(MismatchError, "bias", "False", "--set"):
         streamconv.plan("model.pt", set={"n_head": HEADS, "bias": False})
-    with refused("--set activation_function="):
+    with refusal(MissingValuesError, "--set activation_function="):
         streamconv.plan("model.pt", set={"n_head": HEADS, "bias": True})
 
 
 def test_the_books_head_count_is_asked_for():
     torch.save(book_state(qkv_bias=False), "model.pth")
-    with refused("12 for the 124M model"):
+    with refusal(MissingValuesError, "n_head", "12", "124M"):
         streamconv.convert("model.pth", "out")
 
 
@@ -176,23 +178,23 @@ def test_the_book_gets_back_its_masks_and_its_config():
 def test_a_head_with_a_bias_is_not_offered_to_be_dropped(rows):
     head = {"out_head.weight": random(rows, WIDTH), "out_head.bias": random(rows)}
     torch.save(book_state(qkv_bias=True) | head, "model.pth")
-    with refused("out_head.bias.*would give other outputs"):
+    with refusal(MismatchError, "unexpected", "out_head.bias"):
         streamconv.plan("model.pth", set={"n_heads": HEADS})
 
 
 def test_what_an_option_discards_is_not_called_an_incomplete_checkpoint():
     save_mingpt({"model_type": "gpt-mini"})
-    with refused("--keep or --drop discards"):
+    with refusal(MismatchError, "ln_f.weight", "--keep", "--drop"):
         streamconv.plan("in", drop=["*ln_f*"])
 
 
 def test_a_bare_state_dict_is_asked_for_all_at_once():
     torch.save(nanogpt_state(LinearGpt2()), "model.pt")
-    with refused("as in nanoGPT.*--set n_head=VALUE --set activation_function=VALUE"):
+    with refusal(MissingValuesError, "nanoGPT", "--set n_head=VALUE", "--set activation_function=VALUE"):
         streamconv.plan("model.pt")
 
 
 def test_a_wrong_set_is_blamed_on_itself():
     save_mingpt({"model_type": "gpt-mini"})
-    with refused("Correct or remove that --set"):
+    with refusal(MismatchError, "n_positions", "8", "16", "--set"):
         streamconv.plan("in", set={"block_size": POSITIONS // 2})

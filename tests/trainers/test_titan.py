@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import DataError, MismatchError
 from tests.support.models import HEADS, WIDTH
 from tests.support.outputs import assert_logits
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.titan import CHOSEN, EPSILON, GENERATIONS, SELECTION_BIAS, THETA, Model, mlp_shapes, save_titan
 
 
@@ -31,7 +33,7 @@ def test_the_last_finished_step_is_read_unless_one_is_chosen():
 @pytest.mark.parametrize("member", ["llama", "qwen3", "qwen3_moe"])
 def test_a_config_is_asked_for(generation, member):
     save_titan(Model(generation, member).state)
-    with refused("--config"):
+    with refusal(MissingValuesError, "--config"):
         streamconv.convert("run", "out")
 
 
@@ -42,7 +44,7 @@ def test_a_few_values_stand_in_for_the_config_but_none_is_guessed(generation):
     needed = {"num_experts_per_tok": CHOSEN, "rope_theta": THETA}
     others = {"num_attention_heads": HEADS, "rms_norm_eps": EPSILON, "max_position_embeddings": 64}
     for key in needed:
-        with refused(key):
+        with refusal(MissingValuesError, key):
             streamconv.convert("run", "out", set=others | {k: value for k, value in needed.items() if k != key})
     streamconv.convert("run", "out", set=others | needed)
     assert_logits(model.forward())
@@ -54,7 +56,7 @@ def test_a_trained_selection_bias_is_refused(generation, name):
     model.state[f"layers.1.{name}"][-1] = 1e-3
     save_titan(model.state)
     write("given.json", model.hf_config())
-    with refused("expert_bias"):
+    with refusal(DataError, "expert_bias"):
         convert(model)
 
 
@@ -63,7 +65,7 @@ def test_shared_experts_are_refused():
     shared = {name: torch.ones(shape) for name, shape in mlp_shapes("layers.0.moe.shared_experts", WIDTH).items()}
     save_titan(model.state | shared)
     write("given.json", model.hf_config())
-    with refused("shared_experts"):
+    with refusal(MismatchError, "shared_experts"):
         convert(model)
 
 
@@ -72,7 +74,7 @@ def test_shared_experts_are_refused():
 def test_the_config_of_another_member_is_refused(generation, member, other):
     save_titan(Model(generation, member).state)
     write("given.json", Model(generation, other).hf_config())
-    with refused("[qk]_norm"):
+    with refusal(MismatchError, "q_norm", "k_norm"):
         streamconv.convert("run", "out", config="given.json")
 
 
@@ -80,5 +82,5 @@ def test_a_config_that_ties_two_different_heads_is_refused():
     model = Model("0.4", "qwen3")
     save_titan(model.state)
     write("given.json", model.hf_config() | {"tie_word_embeddings": True})
-    with refused("lm_head"):
+    with refusal(DataError, "lm_head"):
         streamconv.convert("run", "out", config="given.json")

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import streamconv
-from streamconv.errors import ConfigError, DataError
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, DataError, LayoutError
 from tests.support.frontier import loaded_logits
 from tests.support.hollow import hollow_safetensors
 from tests.support.outputs import tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.titan import save_titan
 from tests.support.titan_frontier import EXPERTS, LAYERS, DeepSeek, GptOss, Qwen35
 
@@ -47,7 +48,7 @@ def test_the_result_has_the_trainers_logits(name, release):
 def test_one_question_asks_for_all_that_no_shape_shows(name):
     model = save(MODELS[name]())
     answers = model.settings() | (SIGMOID if name == "deepseek" else {})
-    with refused("--config", ConfigError) as caught:
+    with refusal(MissingValuesError, "--config") as caught:
         streamconv.convert("run", "out")
     assert {each.partition("=")[0] for each in caught.value.arguments[1::2]} == answers.keys()
     streamconv.convert("run", "out", set=answers)
@@ -80,18 +81,26 @@ def test_a_run_without_load_balancing_has_no_selection_bias():
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "kind", "named"),
     [
-        ({"scoring_func": "softmax"}, "scoring_func"),
-        ({"moe_args": {"score_func": "softmax"}}, "score_func"),
-        ({"rope_interleave": False}, "rope_interleave"),
-        ({"rope_scaling": DeepSeek().settings()["rope_scaling"] | {"mscale_all_dim": 0}}, "mscale_all_dim"),
-        ({"model_type": "deepseek_v2", "auto_map": {"AutoModel": "modeling.DeepseekV2Model"}}, "deepseek_v2"),
+        ({"scoring_func": "softmax"}, ConfigError, "scoring_func"),
+        ({"moe_args": {"score_func": "softmax"}}, ConfigError, "score_func"),
+        ({"rope_interleave": False}, ConfigError, "rope_interleave"),
+        (
+            {"rope_scaling": DeepSeek().settings()["rope_scaling"] | {"mscale_all_dim": 0}},
+            ConfigError,
+            "mscale_all_dim",
+        ),
+        (
+            {"model_type": "deepseek_v2", "auto_map": {"AutoModel": "modeling.DeepseekV2Model"}},
+            LayoutError,
+            "deepseek_v2",
+        ),
     ],
 )
-def test_a_config_that_the_trainer_or_the_class_cannot_compute_is_refused(change, named):
+def test_a_config_that_the_trainer_or_the_class_cannot_compute_is_refused(change, kind, named):
     model = save(DeepSeek())
-    with refused(named):
+    with refusal(kind, named):
         streamconv.convert("run", "out", config=model.config() | change)
 
 
@@ -110,7 +119,7 @@ def hollow_debug_model(release):
 def test_a_flavour_that_routes_by_softmax_is_known_by_its_sizes():
     assert hollow_debug_model("0.4")().architecture == "deepseek_v3"
     plan = hollow_debug_model("0.3")
-    with refused("softmax", ConfigError):
+    with refusal(ConfigError, "softmax", "sigmoid"):
         plan()
     assert plan(set=SIGMOID).architecture == "deepseek_v3"
 
@@ -118,7 +127,7 @@ def test_a_flavour_that_routes_by_softmax_is_known_by_its_sizes():
 def test_a_releases_yarn_is_not_assumed_for_a_run_of_0_2():
     model = save(DeepSeek(), "0.2")
     write("base/config.json", model.config())
-    with refused("seq_len", ConfigError):
+    with refusal(ConfigError, "seq_len"):
         streamconv.convert("run", "out", config="base")
     streamconv.convert("run", "out", config="base", set={"rope_scaling.factor": 8})
     assert_computes(model)
@@ -131,5 +140,5 @@ def test_a_selection_bias_that_the_class_lacks_must_be_zero(make):
     streamconv.convert("run", "out", config=save(model, "0.3").config())
     bias[2] = 1e-3
     save_titan(model.saved_by("0.3"), step=600, optimizer=False)
-    with refused("expert_bias", DataError):
+    with refusal(DataError, "expert_bias"):
         streamconv.convert("run", "other", config=model.config())

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 import yaml
 
 import streamconv
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, LayoutError
 from tests.support.models import (
     HEAD,
     HEADS,
@@ -26,7 +28,7 @@ from tests.support.models import (
     under,
 )
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 ARGUMENTS = {"num_heads": HEADS, "norm_eps": 1e-2, "rope_base": 5e4}
 
@@ -104,7 +106,7 @@ def test_a_named_model_gets_its_values_from_the_config_json_that_torchtune_copie
 def test_a_bare_state_dicts_scaling_is_asked_for(given):
     state = random_model("llama")
     torch.save(state, "model.pt")
-    with refused("--set scale_factor=8"):
+    with refusal(MissingValuesError, "--set scale_factor=8"):
         streamconv.convert("model.pt", "out", from_="torchtune", **given)
     given = {key: values | {"scale_factor": 32} for key, values in given.items()}
     streamconv.convert("model.pt", "out", from_="torchtune", **given)
@@ -114,7 +116,7 @@ def test_a_bare_state_dicts_scaling_is_asked_for(given):
 @pytest.mark.parametrize("given", ["set", "config"])
 def test_a_bare_state_dict_is_not_taken_for_a_llama(given):
     torch.save(random_model("gemma", tied=True), "model.pt")
-    with refused("Gemma and Phi.*--from torchtune-llama"):
+    with refusal(LayoutError, "Gemma", "Phi", "--from torchtune-llama"):
         streamconv.plan("model.pt", **{given: ARGUMENTS | {"rope_scaling": None}})
 
 
@@ -129,5 +131,5 @@ def test_a_llamas_config_json_says_what_it_is():
 @pytest.mark.parametrize("family", ["gemma", "phi3"])
 def test_another_model_with_these_names_is_refused(family):
     save_run(random_model(family), family, **ARGUMENTS)
-    with refused(f"torchtune.models.{family}"):
+    with refusal(ConfigError, f"torchtune.models.{family}"):
         streamconv.convert("run", "out")

@@ -8,11 +8,12 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv import ConfigError, DataError, MismatchError, SourceError, UsageError
+from streamconv import ConfigError, DataError, MismatchError, UsageError
+from streamconv.errors import DestinationError, ReadOptionError
 from tests.support import classes, gguf_files
 from tests.support.models import TOKENS
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import command, contents, document, refused, write
+from tests.support.plain import command, contents, document, mentions, refusal, write
 from tests.support.sources import hf_folder, hf_model, tiny_pipeline
 
 
@@ -37,7 +38,7 @@ def test_the_newest_steps_are_summed_in_float32_and_rounded_once(dtype, tiny_til
     trainer_run(50, 90, 100, 1000, dtype=dtype)
     plan = streamconv.convert("run", "out", average_last=3).plan
     assert_same_bits(tensors(), mean(of_steps(90, 100, 1000)))
-    assert "the mean of step 90, step 100 and step 1000" in plan.result
+    assert any(mentions(line, "step 90", "step 100", "step 1000") for line in plan.result)
     streamconv.verify("run", "out", average_last=3)
     assert streamconv.diff("run", "out", average_last=3).same
     assert not streamconv.diff("run", "out", average_last=2).same
@@ -49,7 +50,7 @@ def test_neither_an_unfinished_step_nor_the_final_model_counts():
     hf_folder("llama", "run")
     streamconv.convert("run", "out", average_last=2)
     assert_same_bits(tensors(), mean(of_steps(1, 2)))
-    with refused("2 complete steps", SourceError):
+    with refusal(ReadOptionError, "2", "--average-last", "3"):
         streamconv.convert("run", "more", average_last=3)
 
 
@@ -111,7 +112,7 @@ def test_the_mean_goes_to_gguf_and_is_sampled():
     streamconv.convert("a", "out.gguf", average="b")
     gguf_files.assert_same_outputs("out.gguf", "out")
     assert streamconv.sample("a", average="b", tokens=0).perplexity == streamconv.sample("out", tokens=0).perplexity
-    with refused("--diagnose", UsageError):
+    with refusal(UsageError, "--diagnose"):
         streamconv.sample("a", average="b", diagnose=True)
 
 
@@ -129,7 +130,7 @@ def test_the_mean_goes_to_gguf_and_is_sampled():
 def test_another_model_is_refused_either_way_round(architecture, config, kind, named):
     sources = [hf_folder("llama", "a"), hf_folder(architecture, "b", **config)]
     for first, second in (sources, sources[::-1]):
-        with refused(named, kind):
+        with refusal(kind, named):
             streamconv.convert(first, "out", average=second)
 
 
@@ -150,7 +151,7 @@ def test_vocabularies_are_compared_by_their_tokens():
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     write("b/tokenizer.json", tokenizer)
-    with refused(f"vocabulary.*id {ids['b']} ", ConfigError):
+    with refusal(ConfigError, "vocabular", f"id {ids['b']}"):
         streamconv.convert("a", "out", average="b")
     streamconv.plan("a", average="b", ignore_key="tokenizer")
 
@@ -170,18 +171,18 @@ def test_counters_are_the_first_sources_and_masks_stay():
 
 
 @pytest.mark.parametrize(
-    ("changes", "kind", "named"),
+    ("changes", "kind", "names"),
     [
-        ({"table": torch.tensor([0, 1, 2, 9, 4])}, DataError, r"b.safetensors.*table at \[3\]"),
-        ({"table": torch.arange(5.0)}, MismatchError, "table"),
-        ({"w": torch.zeros(3, 4)}, MismatchError, r"w: is \[3, 4\]"),
-        ({"w": torch.full((4, 3), torch.nan)}, DataError, "b.safetensors.*nan"),
-        ({"w": torch.full((4, 3), torch.inf)}, DataError, "b.safetensors.*inf"),
+        ({"table": torch.tensor([0, 1, 2, 9, 4])}, DataError, ["table", "[3]"]),
+        ({"table": torch.arange(5.0)}, MismatchError, ["table", "float32", "int64"]),
+        ({"w": torch.zeros(3, 4)}, MismatchError, ["[3, 4]", "[4, 3]"]),
+        ({"w": torch.full((4, 3), torch.nan)}, DataError, ["nan"]),
+        ({"w": torch.full((4, 3), torch.inf)}, DataError, ["inf"]),
     ],
 )
-def test_tensors_that_have_no_mean_are_refused(changes, kind, named):
+def test_tensors_that_have_no_mean_are_refused(changes, kind, names):
     plain(**changes)
-    with refused(named, kind):
+    with refusal(kind, "b.safetensors", *names):
         streamconv.convert("a.safetensors", "out", average="b.safetensors")
 
 
@@ -199,13 +200,13 @@ def test_tensors_that_have_no_mean_are_refused(changes, kind, named):
 )
 def test_senseless_options(options):
     hf_folder("llama", "a")
-    with refused("--(weights|average-last)", UsageError):
+    with refusal(UsageError, "--" + [*options][-1].replace("_", "-")):
         streamconv.plan("a", **options)
 
 
 def test_no_source_of_the_average_is_overwritten():
     before = contents(hf_folder("llama", "b"))
-    with pytest.raises(streamconv.DestinationError):
+    with pytest.raises(DestinationError):
         streamconv.convert(hf_folder("llama", "a"), "b", average="b", overwrite=True)
     assert contents("b") == before
 
@@ -224,7 +225,7 @@ def test_classifiers_must_have_the_same_labels():
         model = classes.tiny("LlamaForSequenceClassification")
         model.config.id2label = dict(enumerate(labels))
         model.save_pretrained(folder)
-    with refused("id2label", ConfigError):
+    with refusal(ConfigError, "id2label"):
         streamconv.convert("a", "out", average="b")
 
 
@@ -247,7 +248,7 @@ def test_with_the_run_of_an_adapter():
         for name, parameter in tuned.get_base_model().named_parameters():
             parameter.copy_(average.get(name.replace(".base_layer", ""), parameter))
         assert_logits(tuned(TOKENS).logits[0])
-    with refused("--lora", SourceError):
+    with refusal(ReadOptionError, "--lora"):
         streamconv.convert("tuning", "out.gguf")
 
 
@@ -258,5 +259,5 @@ def test_a_head_that_only_another_source_stores_must_be_its_embedding():
     save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, "b/model.safetensors")
     streamconv.convert("a", "same", average="b")
     save_file(stored | {"lm_head.weight": -stored["model.embed_tokens.weight"]}, "b/model.safetensors")
-    with refused("lm_head", DataError):
+    with refusal(DataError, "lm_head"):
         streamconv.convert("a", "out", average="b")

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 import streamconv
 from streamconv.hf import catalogue
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import handmade_safetensors, header_entry, write
+from tests.support.plain import handmade_safetensors, header_entry, noted, write
 from tests.support.sources import hf_folder
 
 
@@ -56,7 +56,7 @@ def test_a_cast_leaves_in_float32_what_transformers_does():
     assert kept >= expected != set()
     if transformers.__version__ == catalogue.version():  # older ones keep fewer
         assert kept == expected
-    assert any("float32" in note and "e_score_correction_bias" in note for note in notes)
+    assert noted(notes, "dtype", "e_score_correction_bias")
 
 
 def test_a_cast_leaves_in_float32_what_diffusers_does():

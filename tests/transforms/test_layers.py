@@ -7,13 +7,14 @@ import torch
 import transformers
 
 import streamconv
-from streamconv import ConfigError, SourceError, UsageError
+from streamconv import ConfigError, UsageError
+from streamconv.errors import ReadOptionError
 from tests.support import classes, gguf_files
 from tests.support.classes import TOKENS
 from tests.support.multimodal import TEXT, VISION, randomized
 from tests.support.numpy_models import random_adapter, random_llama
 from tests.support.outputs import assert_same_bits, load, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, noted, refusal, write
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = {"sliding_window": 3}
@@ -112,7 +113,7 @@ def test_layers_may_be_reordered_and_repeated():
     model.model.layers = torch.nn.ModuleList(model.model.layers[layer] for layer in order)
     model.config.layer_types = [model.config.layer_types[layer] for layer in order]
     torch.testing.assert_close(logits(load()), logits(model), atol=1e-4, rtol=1e-4)
-    assert any("max_window_layers" in note for note in notes)
+    assert noted(notes, "config", "max_window_layers")
 
 
 def test_a_multimodal_model_keeps_its_vision_tower_of_the_same_depth():
@@ -159,19 +160,19 @@ def test_to_gguf_into_a_module_and_sampled():
 
 
 @pytest.mark.parametrize(
-    ("model_type", "values", "layers", "named"),
+    ("model_type", "values", "layers", "names"),
     [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "0,2", "scale_attn_by_inverse_layer_idx"),
-        ("diffllama", {}, "1-2", "its number"),
-        ("minimax", {"num_local_experts": 2}, "0-1", "how many"),
-        ("glm4_moe", ROUTED, "3,0", "first_k_dense_replace"),
-        ("llama", {"skipped_layers": [1]}, "1-2", "skipped_layers"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "0,2", ["scale_attn_by_inverse_layer_idx"]),
+        ("diffllama", {}, "1-2", ["diffllama"]),
+        ("minimax", {"num_local_experts": 2}, "0-1", ["minimax", "--layers"]),
+        ("glm4_moe", ROUTED, "3,0", ["first_k_dense_replace"]),
+        ("llama", {"skipped_layers": [1]}, "1-2", ["skipped_layers"]),
     ],
 )
-def test_a_role_that_no_config_can_record_is_refused(model_type, values, layers, named):
+def test_a_role_that_no_config_can_record_is_refused(model_type, values, layers, names):
     saved(model_type, **values)
     for destination in ("out", "out.pt"):
-        with refused(named, ConfigError):
+        with refusal(ConfigError, *names):
             streamconv.convert("hf", destination, layers=layers, tokenizer="none")
 
 
@@ -187,7 +188,7 @@ def test_the_first_layers_keep_their_numbers():
 )
 def test_layers_that_cannot_be_chosen(name, layers):
     classes.tiny(name).save_pretrained("hf")
-    with refused("--layers", SourceError):
+    with refusal(ReadOptionError, "--layers"):
         streamconv.convert("hf", "out", layers=layers)
 
 
@@ -196,7 +197,7 @@ def test_a_class_with_code_of_its_own_needs_unchecked():
     own = {"model_type": "mine", "architectures": ["Mine"], "auto_map": {"AutoModel": "mine.Mine"}}
     write("hf/config.json", document("hf/config.json") | own)
     Path("hf/mine.py").touch()
-    with refused("--unchecked", SourceError):
+    with refusal(ReadOptionError, "--unchecked"):
         streamconv.convert("hf", "out", layers=1)
     streamconv.convert("hf", "out", layers=1, unchecked=True)
     assert document("out/config.json")["num_hidden_layers"] == 1
@@ -204,5 +205,5 @@ def test_a_class_with_code_of_its_own_needs_unchecked():
 
 @pytest.mark.parametrize("layers", ["", "3-1", "-1", "1,,2", "first", "0-99999999", [], [1.5]])
 def test_what_is_no_list_of_layers(layers):
-    with refused("--layers", UsageError):
+    with refusal(UsageError, "--layers"):
         streamconv.plan("hf", layers=layers)

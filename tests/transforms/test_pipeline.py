@@ -6,8 +6,9 @@
 import pytest
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support.numpy_models import arrays, bare_tokenizer, edit_model, random_adapter, random_llama, random_llmc
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, mentions, refusal, write
 from tests.support.stages import count_stages, each_stage
 
 TOKENIZER = {"tokenizer": "words/tokenizer.json"}
@@ -52,10 +53,11 @@ def test_verify_runs_each_stage_once_and_diff_once_for_each_source(kind):
 def test_inspect_shows_the_layout_and_the_config_of_a_refused_model():
     weights, lost = arrays(random_llama()), "model.layers.1.mlp.up_proj.weight"
     edit_model("hf", {name: array for name, array in weights.items() if name != lost})
-    with refused(f"missing: {lost}") as caught:
+    with refusal(MismatchError, "missing", lost) as caught:
         streamconv.plan("hf")
     found = streamconv.inspect("hf")
-    assert (found.kind, found.obstacle) == (None, str(caught.value))
+    assert found.kind is None
+    assert mentions(found.obstacle, caught.value.cause, *caught.value.details)
     assert (found.layout, found.architecture, found.config["hidden_size"].value) == ("hf-llama", "llama", 48)
     assert count_stages(lambda: streamconv.inspect("hf")) == each_stage(1)
 

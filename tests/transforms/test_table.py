@@ -11,9 +11,10 @@ from safetensors.numpy import load_file
 import streamconv
 from streamconv.core.ops.elementwise import Affine
 from streamconv.core.tensors import Computed, copy_of
+from streamconv.errors import UsageError
 from streamconv.transforms.table import TransformOption
 from tests.support.numpy_models import arrays, random_llama
-from tests.support.plain import refused
+from tests.support.plain import refusal
 from tests.support.trial_ops import with_transform
 
 NORM = "model.norm.weight"
@@ -52,12 +53,12 @@ def test_it_runs_only_if_its_option_is_given(norm, given, factor):
 
 
 def test_a_value_that_its_row_cannot_parse_is_bad_usage(norm):
-    with refused("--scale-norm.*twice", streamconv.UsageError):
+    with refusal(UsageError, "--scale-norm", "twice"):
         streamconv.plan("hf", scale_norm="twice")
 
 
 def test_sample_takes_no_option_that_is_only_for_files():
-    with refused("dtype: there is no such option", streamconv.UsageError):
+    with refusal(UsageError, "dtype", "option"):
         streamconv.sample("hf", dtype="bf16")
 
 
@@ -73,5 +74,5 @@ def test_the_command_line_has_its_flag(flags, seen):
 
 @pytest.mark.parametrize("given", [{"dtype": False}, {"lora": False}, {"lora": b"adapter"}])
 def test_only_a_flag_is_turned_off_by_false(given):
-    with refused("", streamconv.UsageError):
+    with refusal(UsageError):
         streamconv.plan("hf", **given)

@@ -6,12 +6,12 @@ import torch
 import transformers
 
 import streamconv
-from streamconv import SourceError
+from streamconv.errors import ReadOptionError
 from tests.support import classes, gguf_files
 from tests.support.classes import TOKENS
 from tests.support.multimodal import MODELS, TEXT, VISION, randomized
 from tests.support.outputs import load, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.sources import hf_folder
 
 SIGLIP = VISION | {"model_type": "siglip_vision_model"}
@@ -73,14 +73,14 @@ def test_with_an_adapter_and_layers_to_gguf_into_a_module_and_sampled():
 @pytest.mark.parametrize("model_type", ["mllama", "qwen3_vl_moe"])
 def test_a_language_model_that_no_auto_class_loads_is_refused(model_type):
     multimodal(model_type).save_pretrained("hf")
-    with refused("transformers has no class", SourceError):
+    with refusal(ReadOptionError, f"{model_type}_text", "--text-only"):
         streamconv.convert("hf", "out", text_only=True)
 
 
 @pytest.mark.parametrize("name", ["CLIPModel", "ViTForImageClassification", "WhisperForConditionalGeneration"])
 def test_a_model_without_a_language_model_is_refused(name):
     classes.tiny(name).save_pretrained("hf")
-    with refused("--text-only", SourceError):
+    with refusal(ReadOptionError, "--text-only"):
         streamconv.convert("hf", "out", text_only=True)
 
 

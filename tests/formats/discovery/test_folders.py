@@ -7,10 +7,12 @@ import pytest
 from safetensors.numpy import save
 
 from streamconv.core.file_names import ADAPTER, DIFFUSION, WeightNames
+from streamconv.errors import SourceError
 from streamconv.formats.detect import locate, open_checkpoint, open_place
 from streamconv.formats.discovery.library import library_files
+from streamconv.formats.discovery.subfolders import NoModelError
 from streamconv.options import Options
-from tests.support.plain import refused, write
+from tests.support.plain import mentions, noted, refusal, write
 from tests.support.servers import FileServer
 
 
@@ -71,29 +73,29 @@ def test_a_lone_variant_is_found_where_nothing_can_be_listed():
 def test_a_stale_single_file_is_what_transformers_would_load():
     folder("model.safetensors", "model.safetensors.index.json")
     assert library_files(locate("in")) == {WeightNames(): "model.safetensors"}
-    with refused("two models"):
+    with refusal(SourceError, "model.safetensors", "model.safetensors.index.json"):
         opened("in")
 
 
 @pytest.mark.parametrize(
-    ("names", "cause"),
+    ("names", "terms"),
     [
-        ("model.fp16.safetensors model.ema.safetensors", "several variants"),
-        ("model-00001-of-00002.safetensors adapter_model.safetensors", "1 of 2 shards but no index"),
-        ("adapter_model-00001-of-00002.safetensors", "1 of 2 shards but no index"),
-        ("fold10.pt fold9.pt optimizer.pt", r"several checkpoints\s+fold9.pt\s+fold10.pt\s+Name"),
+        ("model.fp16.safetensors model.ema.safetensors", ["model.ema.safetensors", "model.fp16.safetensors"]),
+        ("model-00001-of-00002.safetensors adapter_model.safetensors", ["1", "2", "shards", "index"]),
+        ("adapter_model-00001-of-00002.safetensors", ["1", "2", "shards", "index"]),
+        ("fold10.pt fold9.pt optimizer.pt", ["fold9.pt", "fold10.pt"]),
     ],
 )
-def test_a_folder_with_no_one_model_is_refused(names, cause):
+def test_a_folder_with_no_one_model_is_refused(names, terms):
     folder(*names.split())
-    with refused(cause):
+    with refusal(SourceError, *terms):
         opened("in")
 
 
 def test_an_adapter_does_not_win_over_a_base_of_an_unusual_name():
     folder("adapter_model.safetensors")
     write("in/base.safetensors", save({"w": np.ones(100)}))
-    with refused("may be its base.*base.safetensors"):
+    with refusal(SourceError, "adapter_model.safetensors", "base.safetensors"):
         opened("in")
 
 
@@ -107,7 +109,7 @@ BOOKKEEPING = (
 
 def test_bookkeeping_is_never_the_model():
     folder(*BOOKKEEPING.split())
-    with refused("only training state.*common.pt"):
+    with refusal(NoModelError, "training state", "common.pt"):
         opened("in")
     assert opened(folder("best.pt")).place.name == "best.pt"
 
@@ -118,30 +120,30 @@ def test_a_model_may_begin_like_bookkeeping(name):
 
 
 @pytest.mark.parametrize(
-    ("names", "listing"),
+    ("names", "terms"),
     [
         (
             "trial-1000/model.safetensors trial-900/model.safetensors training_args.bin runs/log.txt",
-            r"in/trial-900\s+in/trial-1000\s+Name .* highest number is in/trial-1000",
+            ["in/trial-900", "in/trial-1000"],
         ),
-        ("a/.metadata b/__0_0.distcp b/common.pt latest_train_state.pt", "Name in/a as"),
-        ("losses.pt best/model.safetensors", "Name in/best as"),
-        ("best/policy/model.pt best/data.pt", "Name in/best/policy as"),
-        ("weights/.metadata optimizer_0/.metadata", "Name in/weights as"),
+        ("a/.metadata b/__0_0.distcp b/common.pt latest_train_state.pt", ["in/a"]),
+        ("losses.pt best/model.safetensors", ["in/best"]),
+        ("best/policy/model.pt best/data.pt", ["in/best/policy"]),
+        ("weights/.metadata optimizer_0/.metadata", ["in/weights"]),
     ],
 )
-def test_models_in_subfolders_are_listed(names, listing):
+def test_models_in_subfolders_are_listed(names, terms):
     folder(*names.split())
-    with refused(listing):
+    with refusal(NoModelError, *terms):
         opened("in")
 
 
 def test_a_file_in_no_format_is_described_unless_the_models_are_in_subfolders():
     write("in/train.bin", b"version https://git-lfs")
-    with refused("Git LFS"):
+    with refusal(SourceError, "Git LFS"):
         opened("in")
     folder("best/model.pt")
-    with refused("Name in/best as"):
+    with refusal(NoModelError, "in/best"):
         opened("in")
 
 
@@ -150,6 +152,6 @@ def test_one_shard_of_several_is_no_whole_model():
     write("in/other.index.json", {"weight_map": {"w": "a.safetensors", "v": "b.safetensors"}})
     for name in ("model-00001-of-00002.safetensors", "a.safetensors"):
         shard = opened(f"in/{name}")
-        assert "one of 2 shards" in shard.incomplete
-        assert "one of 2 shards" in shard.notes[0]
+        assert mentions(shard.incomplete, name, 2)
+        assert noted(shard.notes, "source", name, 2)
     assert [opened(whole).incomplete for whole in ("in", "in/c.safetensors")] == [None, None]

@@ -9,8 +9,11 @@ import torch
 from safetensors.torch import load_file, save
 
 import streamconv
+from streamconv.errors import ReadOptionError, SourceError
+from streamconv.formats.discovery.run_table import RunError
+from streamconv.formats.discovery.subfolders import NoModelError
 from tests.support.distributed import save_dcp
-from tests.support.plain import refused, write
+from tests.support.plain import mentions, noted, refusal, write
 from tests.support.sources import hf_model
 
 
@@ -126,61 +129,60 @@ def test_a_step_can_be_chosen(kind, step, path):
 def test_the_steps_are_listed_and_the_choice_is_told():
     run_folder(RUNS["torchtitan"])
     source = streamconv.inspect("in").source
-    assert source.steps == {900: "complete", 1000: "complete", 1100: "incomplete: no .metadata"}
-    assert source.notes == [
-        "Step 1000 of in: the newest that is complete.",
-        "Step 1100 is newer, but incomplete: no .metadata.",
-    ]
+    assert (source.steps.keys(), source.steps[900], source.steps[1000]) == ({900, 1000, 1100}, "complete", "complete")
+    assert mentions(source.steps[1100], "incomplete", ".metadata")
+    assert source.notes == noted(source.notes, "step", 1000) + noted(source.notes, "source", 1100, ".metadata")
+    assert len(source.notes) == 2
 
 
 def test_a_final_model_tells_of_the_steps():
     run_folder(RUNS["Trainer, final"])
     source = streamconv.inspect("in").source
     assert source.steps == {8: "complete"}
-    assert "final model" in source.notes[-1]
+    assert noted(source.notes, "source", 8, "--step")
 
 
 @pytest.mark.parametrize(
-    ("listing", "cause"),
+    ("listing", "kind", "names"),
     [
-        (f"iter_0000500/ {TRACKER}:600", "names `600`, which is not there"),
-        ("latest:global_step3", "names `global_step3`"),
-        ("latest:../elsewhere", "names `elsewhere`"),
-        ("step-1/!", "no step is complete.*step 1: incomplete: no .metadata"),
-        ("epoch=0-step=5.ckpt epoch=0-step=5-v1.ckpt", "several models for step 5"),
-        ("epoch=0-step=5.ckpt last.ckpt last-v1.ckpt", "several checkpoints"),
-        ("model_1.pt model_2.pt critic_1.pt critic_2.pt", "several checkpoints"),
-        ("gen-epoch=0-step=5.ckpt disc-epoch=0-step=6.ckpt", "several checkpoints"),
-        ("epoch_1_step_900.pt epoch_2_step_100.pt", "epochs and its steps disagree"),
-        ("checkpoint-5/model.pt ema.pt", "several checkpoints.*ema.pt.*--step"),
-        ("checkpoint-5/model.pt lora_final/model.pt", "several checkpoints.*lora_final"),
-        ("step-100/model.pt epoch-3/model.pt", "several checkpoints.*epoch-3"),
-        ("step-100/model.pt step-200-unsharded/model.pt", "several checkpoints.*unsharded"),
-        (f"iter_0000500/ {TRACKER}:", "which is not there"),
-        ("rank0_step_1.pt rank1_step_1.pt", "several checkpoints"),
-        ("seed1_step_10.pt seed2_step_20.pt", "several checkpoints"),
-        ("model_1.pt llama.pt", "several checkpoints"),
-        ("pytorch_model_fsdp_0/ pytorch_model_fsdp_1/", "Name the one"),
-        ("version_0/checkpoints/last.ckpt version_1/checkpoints/last.ckpt", "version_0.*version_1"),
+        (f"iter_0000500/ {TRACKER}:600", RunError, [TRACKER, 600]),
+        ("latest:global_step3", RunError, ["latest", "global_step3"]),
+        ("latest:../elsewhere", RunError, ["latest", "elsewhere"]),
+        ("step-1/!", RunError, ["incomplete", ".metadata"]),
+        ("epoch=0-step=5.ckpt epoch=0-step=5-v1.ckpt", RunError, ["step=5.ckpt", "step=5-v1.ckpt"]),
+        ("epoch=0-step=5.ckpt last.ckpt last-v1.ckpt", RunError, ["last.ckpt", "last-v1.ckpt"]),
+        ("model_1.pt model_2.pt critic_1.pt critic_2.pt", RunError, ["critic_1.pt", "critic_2.pt"]),
+        ("gen-epoch=0-step=5.ckpt disc-epoch=0-step=6.ckpt", SourceError, ["gen-epoch", "disc-epoch"]),
+        ("epoch_1_step_900.pt epoch_2_step_100.pt", RunError, ["epoch_1_step_900.pt", "epoch_2_step_100.pt"]),
+        ("checkpoint-5/model.pt ema.pt", RunError, ["ema.pt", "--step"]),
+        ("checkpoint-5/model.pt lora_final/model.pt", RunError, ["lora_final"]),
+        ("step-100/model.pt epoch-3/model.pt", RunError, ["epoch-3"]),
+        ("step-100/model.pt step-200-unsharded/model.pt", RunError, ["step-200-unsharded"]),
+        (f"iter_0000500/ {TRACKER}:", RunError, [TRACKER]),
+        ("rank0_step_1.pt rank1_step_1.pt", SourceError, ["rank0_step_1.pt", "rank1_step_1.pt"]),
+        ("seed1_step_10.pt seed2_step_20.pt", SourceError, ["seed1_step_10.pt", "seed2_step_20.pt"]),
+        ("model_1.pt llama.pt", RunError, ["llama.pt"]),
+        ("pytorch_model_fsdp_0/ pytorch_model_fsdp_1/", NoModelError, ["fsdp_0", "fsdp_1"]),
+        ("version_0/checkpoints/last.ckpt version_1/checkpoints/last.ckpt", NoModelError, ["version_0", "version_1"]),
     ],
 )
-def test_a_run_with_no_one_default_is_refused(listing, cause):
+def test_a_run_with_no_one_default_is_refused(listing, kind, names):
     run_folder(listing)
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("in", "out")
 
 
 def test_numbered_parts_of_one_model_are_not_steps():
     for number in range(2):
         write(f"in/model_{number}.pt", pickled({f"layers.{number}.weight": torch.ones(2)}))
-    with refused("not steps of one model"):
+    with refusal(SourceError, "model_0.pt", "model_1.pt"):
         streamconv.convert("in", "out")
 
 
 def test_another_model_beside_the_steps_is_not_the_final_one():
     run_folder("checkpoint-5/model.pt")
     write("in/projector.bin", pickled({"projector.weight": torch.ones(2)}))
-    with refused("several checkpoints.*projector.bin"):
+    with refusal(RunError, "projector.bin"):
         streamconv.convert("in", "out")
     assert streamconv.convert("in", "out", step=5).plan.source.place.name == "model.pt"
 
@@ -189,16 +191,14 @@ def test_a_last_checkpoint_that_is_older_than_a_step_is_ignored():
     for name, step in (("last.ckpt", 2), ("epoch=2-step=6.ckpt", 6)):
         write(f"in/{name}", pickled({"state_dict": {"weight": torch.ones(2)}, "global_step": step}))
     source = streamconv.inspect("in").source
-    assert (source.place.name, source.notes[-1]) == (
-        "epoch=2-step=6.ckpt",
-        "in/last.ckpt is ignored: it is of step 2.",
-    )
+    assert source.place.name == "epoch=2-step=6.ckpt"
+    assert noted(source.notes, "source", "in/last.ckpt", 2)
 
 
 def test_a_damaged_step_is_refused_and_not_ignored():
     run_folder("step-1/ step-2/")
     Path("in/step-2/__1_0.distcp").unlink()
-    with refused("__1_0.distcp.*missing.*another --step"):
+    with refusal(RunError, "__1_0.distcp", "missing", "--step"):
         streamconv.convert("in", "out")
 
 
@@ -213,5 +213,5 @@ def test_the_config_may_be_in_any_folder_on_the_way(home):
 
 def test_only_a_run_has_steps():
     run_folder("model.safetensors")
-    with refused("not a run folder"):
+    with refusal(ReadOptionError, "--step"):
         streamconv.convert("in", "out", step=3)

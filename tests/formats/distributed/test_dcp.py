@@ -13,12 +13,13 @@ import torch.distributed.checkpoint
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 import streamconv
+from streamconv.errors import MismatchError, SourceError
 from streamconv.formats.detect import locate, open_checkpoint
 from streamconv.formats.distributed.dcp.reader import DcpReader
 from streamconv.options import Options
 from tests.support.distributed import save_dcp
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import refused
+from tests.support.plain import noted, refusal
 from tests.support.servers import FileServer
 
 
@@ -33,36 +34,38 @@ def chunks(metadata):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("spoil", "kind", "names"),
     [
-        (lambda: os.remove("in/__1_0.distcp"), "__1_0.distcp.*missing"),
-        (lambda: os.remove("in/.metadata"), "no .metadata"),
-        (lambda: os.truncate("in/__1_0.distcp", 100), "truncated"),
-        (lambda: edit_metadata(lambda m: chunks(m).pop()), "uncovered"),
-        (lambda: edit_metadata(lambda m: chunks(m).__setitem__(1, chunks(m)[0])), "overlap"),
+        (lambda: os.remove("in/__1_0.distcp"), SourceError, ["__1_0.distcp", "missing"]),
+        (lambda: os.remove("in/.metadata"), SourceError, ["in: ", ".metadata"]),
+        (lambda: os.truncate("in/__1_0.distcp", 100), SourceError, ["truncated"]),
+        (lambda: edit_metadata(lambda m: chunks(m).pop()), SourceError, [".metadata", "w", "overlap"]),
+        (lambda: edit_metadata(lambda m: chunks(m).__setitem__(1, chunks(m)[0])), SourceError, ["overlap"]),
         (
             lambda: edit_metadata(lambda m: [setattr(s, "relative_path", "../x") for s in m.storage_data.values()]),
-            "outside",
+            SourceError,
+            ["../x"],
         ),
         (
             lambda: edit_metadata(
                 lambda m: [setattr(s, "transform_descriptors", ["z"]) for s in m.storage_data.values()]
             ),
-            "compressed",
+            MismatchError,
+            ["compress"],
         ),
     ],
 )
-def test_each_way_a_dcp_folder_can_be_wrong(spoil, cause):
+def test_each_way_a_dcp_folder_can_be_wrong(spoil, kind, names):
     save_dcp("in", {"w": torch.randn(4, 3)}, 2)
     spoil()
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("in", "out")
 
 
 def test_torchtitans_moving_average_is_read_only_when_asked_for():
     trained, average = torch.randn(4), torch.randn(4)
     save_dcp("in", {"norm.weight": trained, "ema": {"state.norm.weight.ema_params": average}}, 2)
-    assert "--key ema" in streamconv.inspect("in").source.notes[0]
+    assert noted(streamconv.inspect("in").source.notes, "source", "--key ema")
     for key, expected in ((None, trained), ("ema", average)):
         streamconv.convert("in", "out", key=key, overwrite=True)
         assert_same_bits(tensors(), {"norm.weight": expected})
@@ -154,7 +157,7 @@ def test_a_chunk_that_only_resembles_the_others_is_refused():
     save_dcp("in", {"a": torch.ones(2, 3), "b": torch.ones(2, 3)}, 2)
     save_dcp("other", {"a": torch.ones(2, 3), "b": torch.ones(6, 1)}, 2)
     shutil.copy("other/__1_0.distcp", "in")
-    with refused("its chunk of b is not the one"):
+    with refusal(SourceError, "__1_0.distcp", "b", "metadata"):
         streamconv.convert("in", "out")
 
 
@@ -179,18 +182,18 @@ def test_each_rank_may_have_its_own_metadata():
 
 
 @pytest.mark.parametrize(
-    ("lost", "cause"),
+    ("lost", "names"),
     [
-        ("__1.metadata __1_0.distcp", "rank 1 of 3 is missing.*__1.metadata"),
-        ("__2.metadata", "rank 2 of 3 is missing.*__2.metadata"),
-        ("__2.metadata __2_0.distcp", "uncovered"),
+        ("__1.metadata __1_0.distcp", ["rank 1", "missing", "__1.metadata"]),
+        ("__2.metadata", ["rank 2", "missing", "__2.metadata"]),
+        ("__2.metadata __2_0.distcp", ["__0.metadata", "w", "overlap"]),
     ],
 )
-def test_a_rank_without_its_metadata_is_refused(lost, cause):
+def test_a_rank_without_its_metadata_is_refused(lost, names):
     save_by_rank("in", {"w": torch.randn(6, 3)})
     for name in lost.split():
         os.remove(f"in/{name}")
-    with refused(cause):
+    with refusal(SourceError, *names):
         streamconv.convert("in", "out")
 
 
@@ -201,22 +204,22 @@ def with_a_rank_of(other, saved_to="other/in"):
 
 
 @pytest.mark.parametrize(
-    ("other", "saved_to", "cause"),
+    ("other", "saved_to", "kind", "names"),
     [
-        ({"norm.weight": torch.zeros(3)}, "other/in", "norm.weight.*other values on each"),
-        ({"norm.weight": torch.ones(4)}, "other/in", "not of the dtype and shape"),
-        ({"norm.weight": torch.ones(3)}, "step-2", "another step or run.*step-2"),
+        ({"norm.weight": torch.zeros(3)}, "other/in", MismatchError, ["unreadable", "norm.weight"]),
+        ({"norm.weight": torch.ones(4)}, "other/in", SourceError, ["__1.metadata", "norm.weight", "shape"]),
+        ({"norm.weight": torch.ones(3)}, "step-2", SourceError, ["__1.metadata", "step-2"]),
     ],
 )
-def test_ranks_that_disagree_are_refused(other, saved_to, cause):
+def test_ranks_that_disagree_are_refused(other, saved_to, kind, names):
     save_by_rank("in", {"norm.weight": torch.ones(3)})
     with_a_rank_of(other, saved_to)
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("in", "out")
 
 
 def test_running_statistics_are_the_lowest_ranks():
     save_by_rank("in", {"norm.running_mean": torch.ones(3)})
     with_a_rank_of({"norm.running_mean": torch.zeros(3)})
-    assert "norm.running_mean" in streamconv.convert("in", "out").plan.notes[0]
+    assert noted(streamconv.convert("in", "out").plan.notes, "source", "norm.running_mean")
     assert_same_bits(tensors(), {"norm.running_mean": torch.ones(3)})

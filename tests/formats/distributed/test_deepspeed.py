@@ -10,9 +10,11 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import DataError, MismatchError, ReadOptionError, SourceError
+from streamconv.formats.discovery.run_table import RunError
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_same_bits, load, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.servers import FileServer
 from tests.support.sources import hf_model
 from tests.support.zero import TAG, edit, model_file, name_as_ulysses, optimizer_file, save_zero
@@ -110,7 +112,7 @@ def test_any_file_or_folder_names_the_whole_model_with_its_config_and_tokenizer(
     live = save_zero(llama(), stage)
     bare_tokenizer("run/tokenizer.json")
     Path("best").symlink_to(TAG)
-    with refused("Name its folder, run"):
+    with refusal(SourceError, "run/latest"):
         converted("run/latest")
     for source in (TAG, f"{TAG}/", "best", optimizer_file(2), model_file(1 if stage == 3 else None)):
         assert_same_bits(converted(source), untied(live))
@@ -158,7 +160,7 @@ def test_stages_1_and_2_need_their_ranks_only_for_masters():
     live = save_zero(llama(), 2)
     optimizer_file(1).unlink()
     assert_same_bits(converted(), untied(live))
-    with refused("rank 1 of 3 is missing"):
+    with refusal(RunError, "missing", "bf16_zero_pp_rank_1"):
         converted(master_weights=True)
 
 
@@ -167,13 +169,13 @@ def test_a_buffer_that_the_class_lacks_is_refused():
     model.model.register_buffer("tokens_seen", torch.tensor(5))
     model.model.layers[1].register_buffer("calls", torch.ones(1))
     live = save_zero(model, 3)
-    with refused(r"unexpected: model.tokens_seen.*--drop 'model.tokens_seen' --drop 'model.layers.\*.calls'"):
+    with refusal(MismatchError, "unexpected", "--drop 'model.tokens_seen'", "--drop 'model.layers.*.calls'"):
         converted()
     weights = {name: tensor for name, tensor in untied(live).items() if name.endswith("weight")}
     assert_same_bits(converted(drop=["model.tokens_seen", "model.layers.*.calls"]), weights)
     model.model.layers[0].mlp.register_buffer("expert_bias", torch.randn(4))
     save_zero(model, 3)
-    with refused("unexpected: .*expert_bias"):
+    with refusal(MismatchError, "unexpected", "expert_bias"):
         converted()
 
 
@@ -190,7 +192,7 @@ def test_optimizer_files_that_are_all_of_another_step(step):
     live = save_zero(llama(), 3)
     for rank in range(3):
         change_state(rank, optimizer_state_dict={"state": {0: {"step": step}}})
-    with refused(f"different steps.*count {step}, and the model files 7.*--ignore-key global_steps"):
+    with refusal(RunError, step, 7, "--ignore-key global_steps"):
         converted()
     assert_same_bits(converted(ignore_key="global_steps"), untied(live))
     for rank in range(3):  # a step that overflowed, or the one with which old versions began
@@ -252,44 +254,46 @@ def only_a_model_file():
         path.unlink()
 
 
-DAMAGE = {
-    "rank 2 of 3 is missing": lambda: optimizer_file(2).unlink(),
-    "rank 0 of 3 is missing": lambda: optimizer_file(0).unlink(),
-    "rank 1 of 3 is missing.*model_states": lambda: model_file(1).unlink(),
-    "rank 0's model file": lambda: model_file(0).unlink(),
-    "stage 3.*placeholders.*Name the folder": only_a_model_file,
-    "save of 3 ranks.*another save.*rank_3": lambda: from_another_save([optimizer_file(3)], world=4),
-    "rank_1.*partition_count is 4": lambda: from_another_save([optimizer_file(1)], world=4),
-    "rank_1.*optimizer's step is 6, but 7": lambda: from_another_save([optimizer_file(1)], step=6),
-    "rank_2.*global_steps is 6, but 7": lambda: from_another_save([model_file(2)], step=6),
-    "rank_1.*gradient_clipping is 0.5": lambda: other_clipping(1),
-    "rank_0.*gradient_clipping is 0.5.*model_states": lambda: [other_clipping(rank) for rank in range(3)],
-    "rank_1.*number of groups": lambda: from_another_save([optimizer_file(1)], groups=3),
-    "rank_1.*parameter 1 of group 0": lambda: from_another_save([model_file(1)], groups=3),
-    "rank_1.*holds 5 elements": lambda: change_state(1, fp32_flat_groups=[torch.ones(5)] * 2),
-    "saved as bf16_zero_pp_rank_2": swap_ranks,
-    "saved as zero_pp_rank_1": lambda: shutil.copy(model_file(1), model_file(0)),
-    "some begin with bf16_": lambda: shutil.copy(optimizer_file(0), optimizer_file(0, prefix="")),
-    "different runs: ZeRO stage 3's": lambda: from_another_save([model_file()], stage=2),
-    "truncated": lambda: os.truncate(optimizer_file(1), 3000),
-    "pipeline.*layer_01": lambda: write(TAG / "layer_01-model_states.pt", b""),
-    "pipeline": lambda: change_model(module=None),
-    "tensor-parallel.*mp_rank_01": lambda: write(TAG / "zero_pp_rank_0_mp_rank_01_model_states.pt", b""),
-    "tensor-parallel.*mp_world_size is 2": lambda: change_model(mp_world_size=2),
-    "MoE.*layer_0_expert_1": lambda: write(TAG / "layer_0_expert_1_mp_rank_00_model_states.pt", b""),
-    "MoE": lambda: change_model(num_experts=[4]),
-    "AutoEP": lambda: change_state(0, ds_zero_partition_groups=[{"sub_group": 0}]),
-    "universal": lambda: write(TAG / "zero/model.norm.weight/fp32.pt", b""),
-    "NVMe": lambda: (TAG / "offloaded_tensors").mkdir(),
-    "NVMe offload": nvme,
+DAMAGE = {  # by the names that the error must have
+    ("missing", "bf16_zero_pp_rank_2"): lambda: optimizer_file(2).unlink(),
+    ("missing", "bf16_zero_pp_rank_0"): lambda: optimizer_file(0).unlink(),
+    ("missing", "rank_1_mp_rank_00_model_states"): lambda: model_file(1).unlink(),
+    ("missing", "rank_0_mp_rank_00_model_states"): lambda: model_file(0).unlink(),
+    ("stage 3", "placeholders"): only_a_model_file,
+    ("3 ranks", "bf16_zero_pp_rank_3"): lambda: from_another_save([optimizer_file(3)], world=4),
+    ("rank_1", "partition_count", "4"): lambda: from_another_save([optimizer_file(1)], world=4),
+    ("bf16_zero_pp_rank_1", "step", "6", "7"): lambda: from_another_save([optimizer_file(1)], step=6),
+    ("rank_2", "global_steps", "6", "7"): lambda: from_another_save([model_file(2)], step=6),
+    ("rank_1", "gradient_clipping", "0.5"): lambda: other_clipping(1),
+    ("rank_0", "gradient_clipping", "0.5", "model_states"): lambda: [other_clipping(rank) for rank in range(3)],
+    ("bf16_zero_pp_rank_1", "groups", "3", "2"): lambda: from_another_save([optimizer_file(1)], groups=3),
+    ("rank_1_mp_rank_00_model_states", "v_proj", "k_proj"): lambda: from_another_save([model_file(1)], groups=3),
+    ("bf16_zero_pp_rank_1", "5", "6,256"): lambda: change_state(1, fp32_flat_groups=[torch.ones(5)] * 2),
+    ("bf16_zero_pp_rank_1", "bf16_zero_pp_rank_2"): swap_ranks,
+    ("rank_0_mp_rank_00_model_states", "rank_1_mp_rank_00_model_states"): lambda: shutil.copy(
+        model_file(1), model_file(0)
+    ),
+    ("optim_states.pt", "bf16_"): lambda: shutil.copy(optimizer_file(0), optimizer_file(0, prefix="")),
+    ("stage 3", "mp_rank_00_model_states.pt"): lambda: from_another_save([model_file()], stage=2),
+    ("truncated",): lambda: os.truncate(optimizer_file(1), 3000),
+    ("pipeline", "layer_01"): lambda: write(TAG / "layer_01-model_states.pt", b""),
+    ("pipeline",): lambda: change_model(module=None),
+    ("tensor-parallel", "mp_rank_01"): lambda: write(TAG / "zero_pp_rank_0_mp_rank_01_model_states.pt", b""),
+    ("mp_world_size", "2"): lambda: change_model(mp_world_size=2),
+    ("MoE", "layer_0_expert_1"): lambda: write(TAG / "layer_0_expert_1_mp_rank_00_model_states.pt", b""),
+    ("MoE",): lambda: change_model(num_experts=[4]),
+    ("AutoEP",): lambda: change_state(0, ds_zero_partition_groups=[{"sub_group": 0}]),
+    ("universal",): lambda: write(TAG / "zero/model.norm.weight/fp32.pt", b""),
+    ("NVMe",): lambda: (TAG / "offloaded_tensors").mkdir(),
+    ("NVMe", "optim_states.pt"): nvme,
 }
 
 
-@pytest.mark.parametrize("cause", DAMAGE)
-def test_what_cannot_be_joined_is_refused_by_name(cause):
+@pytest.mark.parametrize("names", DAMAGE, ids=" ".join)
+def test_what_cannot_be_joined_is_refused_by_name(names):
     save_zero(llama(), 3)
-    DAMAGE[cause]()
-    with refused(cause):
+    DAMAGE[names]()
+    with refusal(RunError, *names):
         converted()
     assert not Path("out").exists()
 
@@ -299,13 +303,13 @@ def test_masters_of_another_run_do_not_round_to_the_weights(dtype):
     save_zero(llama(), 2, dtype=dtype)
     stranger = optimizer_file(1, prefix="bf16_" if dtype == torch.bfloat16 else "")
     edit(stranger, lambda saved: saved["optimizer_state_dict"]["single_partition_of_fp32_groups"][1][9].add_(0.5))
-    with refused("is not its master weight in .*rank_1.*different steps or runs"):
+    with refusal(DataError, "mp_rank_00_model_states.pt", "master weight", "rank_1"):
         converted(master_weights=True)
 
 
 def test_masters_that_are_not_there():
     save_zero(llama(), 0)
-    with refused("stage 0.*Leave out --master-weights"):
+    with refusal(RunError, "stage 0", "--master-weights"):
         converted(master_weights=True)
     live = save_zero(llama(), 0, dtype=torch.float32)
     assert_same_bits(converted(master_weights=True), untied(live))
@@ -317,21 +321,21 @@ def test_16_bit_masters_are_the_model_but_no_float32():
         flats = torch.load(optimizer_file(rank))["optimizer_state_dict"]["fp32_flat_groups"]
         change_state(rank, fp32_flat_groups=[flat.bfloat16() for flat in flats])
     assert_same_bits(converted(), untied(live))
-    with refused("16-bit master weights"):
+    with refusal(RunError, "master weights", "bfloat16"):
         converted(master_weights=True)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_excluded_frozen_weights_are_named(stage):
     save_zero(llama(), stage, exclude_frozen=True)
-    with refused("missing: .*up_proj.*exclude_frozen_parameters"):
+    with refusal(MismatchError, "missing", "up_proj", "exclude_frozen_parameters"):
         converted()
 
 
 def test_excluded_frozen_weights_of_a_class_that_cannot_be_checked():
     save_zero(llama(), 3, exclude_frozen=True)
     unknown = {"model_type": "mine", "architectures": ["Mine"]}
-    with refused("Mine cannot be checked for gaps.*--ignore-key exclude_frozen_parameters"):
+    with refusal(ReadOptionError, "Mine", "--ignore-key exclude_frozen_parameters"):
         converted(config=unknown)
     assert "model.norm.weight" in converted(config=unknown, ignore_key="exclude_frozen_parameters")
 
@@ -340,7 +344,7 @@ def test_an_excluded_embedding_takes_its_tied_head_along():
     model = llama()
     model.lm_head.weight.requires_grad = False
     save_zero(model, 3, exclude_frozen=True)
-    with refused("missing: .*embed_tokens.*exclude_frozen_parameters"):
+    with refusal(MismatchError, "missing", "embed_tokens", "exclude_frozen_parameters"):
         converted()
 
 
@@ -348,7 +352,7 @@ def test_adapters_alone_are_refused():
     layer = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("base_layer", "lora_A", "lora_B")})
     layer.base_layer.requires_grad_(False)
     save_zero(torch.nn.ModuleDict({"q_proj": layer}), 3, exclude_frozen=True)
-    with refused("LoRA adapters alone"):
+    with refusal(RunError, "LoRA", "frozen"):
         converted()
     assert len(converted(from_="none")) == 4
     shutil.rmtree("run")
@@ -360,7 +364,7 @@ def test_a_placeholder_that_nothing_fills_is_refused():
     save_zero(Odd(), 3)
     for rank in range(3):  # as before DeepSpeed saved frozen weights
         edit(model_file(rank), lambda saved: [saved.pop(f"frozen_param_{what}") for what in ("shapes", "fragments")])
-    with refused("frozen: an empty placeholder"):
+    with refusal(MismatchError, "unreadable", "frozen", "placeholder"):
         converted()
 
 
@@ -368,7 +372,7 @@ def test_frozen_weights_that_were_saved_quantized_are_refused():
     save_zero(Odd(), 3)
     for rank in range(3):
         edit(model_file(rank), lambda saved: saved["frozen_param_fragments"].update(frozen=torch.ones(11).char()))
-    with refused("frozen: quantized"):
+    with refusal(MismatchError, "unreadable", "frozen", "quantized"):
         converted()
 
 
@@ -376,7 +380,7 @@ def test_a_file_of_a_universal_checkpoint_is_no_model():
     Path("universal/zero/w").mkdir(parents=True)
     torch.save({"param": torch.ones(3, 3)}, "universal/zero/w/fp32.pt")
     for source in ("universal", "universal/zero/w/fp32.pt"):
-        with refused("universal checkpoint"):
+        with refusal(SourceError, "universal checkpoint"):
             converted(source)
 
 
@@ -393,17 +397,17 @@ def test_the_ranks_of_ulysses_are_one_model(stage, world, size):
 
 
 @pytest.mark.parametrize(
-    ("cause", "damage"),
+    ("names", "damage"),
     [
-        ("mp_world_size is 2", lambda: edit(model_file(0), lambda saved: saved.update(mp_world_size=2))),
-        ("no mp_world_size of 1", lambda: edit(model_file(0), lambda saved: saved.pop("mp_world_size"))),
-        ("rank 3 of 4 is missing", lambda: (TAG / "bf16_zero_pp_rank_3_mp_rank_01_optim_states.pt").unlink()),
-        ("another save", lambda: shutil.copy(optimizer_file(0), optimizer_file(1))),
+        (["mp_world_size", "2"], lambda: edit(model_file(0), lambda saved: saved.update(mp_world_size=2))),
+        (["mp_world_size", "Ulysses"], lambda: edit(model_file(0), lambda saved: saved.pop("mp_world_size"))),
+        (["missing", "rank_3_mp_rank_01"], lambda: (TAG / "bf16_zero_pp_rank_3_mp_rank_01_optim_states.pt").unlink()),
+        (["4 ranks", "rank_1_mp_rank_00"], lambda: shutil.copy(optimizer_file(0), optimizer_file(1))),
     ],
 )
-def test_names_like_those_of_ulysses_are_not_enough(cause, damage):
+def test_names_like_those_of_ulysses_are_not_enough(names, damage):
     save_zero(llama(), 3, world=4)
     name_as_ulysses(2)
     damage()
-    with refused(cause):
+    with refusal(RunError, *names):
         converted()

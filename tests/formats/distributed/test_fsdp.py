@@ -12,13 +12,15 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import streamconv
+from streamconv.errors import DataError, SourceError
 from streamconv.formats.detect import open_checkpoint
+from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.pickles import Unpickler
 from streamconv.options import Options
 from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.servers import FileServer
 from tests.support.sources import hf_model
 
@@ -140,13 +142,13 @@ def test_equal_shards_are_still_shards_and_buffers_are_rank_0s():
 def test_replicas_that_differ_are_refused():
     save_dtensors(odd_state(), (2, 2), hybrid)
     save_dtensors(odd_state(), (2, 2), hybrid, only=[2])
-    with refused("rank_2.pt: .* should be a copy of the one in .*rank_0.pt"):
+    with refusal(DataError, "rank_2.pt", "a.weight", "rank_0.pt"):
         converted()
 
 
 def test_a_plain_weight_that_is_each_ranks_own_is_refused():
     save_dtensors(odd_state(), plain=lambda rank: {"experts.up_proj": torch.full((2, 3, 4), float(rank))})
-    with refused("experts.up_proj .* should be a copy"):
+    with refusal(DataError, "experts.up_proj", "rank_1.pt", "rank_0.pt"):
         converted()
 
 
@@ -161,24 +163,24 @@ def test_a_missing_or_repeated_rank(save, name):
     for rank in range(3):
         paths = save(odd_state(), **name)
         paths[rank].unlink()
-        with refused(f"rank {rank} of 3 is missing"):
+        with refusal(SourceError, "missing", paths[rank].name):
             converted(paths[0].parent)
     shutil.copy(paths[1], paths[2])
-    with refused("has another rank's name"):
+    with refusal(SourceError, paths[2].name, paths[1].stem):
         converted(paths[0].parent)
     paths[2].write_bytes(without_its_name(paths[1]))
-    with refused("is the same rank as"):
+    with refusal(SourceError, paths[2].name, paths[1].name, "[1]"):
         converted(paths[0].parent)
 
 
 def test_ranks_of_other_runs():
     save_dtensors(odd_state(), (4,), name=ACCELERATE)
     save_dtensors(odd_state(), (2,), name=ACCELERATE)
-    with refused(r"rank2.bin: .*mesh of \[4\], but .*mesh of \[2\]"):
+    with refusal(SourceError, "rank2.bin", "mesh", "[4]", "[2]"):
         converted("saved")
     save_dtensors(odd_state())
     save_dtensors(odd_state() | {"a.bias": torch.ones(6)}, only=[1])
-    with refused(r"rank_1.pt: .*a.bias is float32 \[6\]"):
+    with refusal(SourceError, "rank_1.pt", "a.bias", "[6]", "[5]"):
         converted()
 
 
@@ -186,7 +188,7 @@ def test_two_world_sizes_in_one_folder_are_chosen_between_by_a_file():
     state = odd_state()
     save_dtensors(odd_state(), (3,))
     paths = save_dtensors(state, (2,))
-    with refused("different runs or models"):
+    with refusal(SourceError, "world_size_2", "world_size_3"):
         converted()
     assert_same_bits(converted(paths[0]), state)
 
@@ -195,23 +197,23 @@ def test_verls_schedulers_show_mixed_steps():
     save_dtensors(odd_state())
     for rank, step in enumerate([3, 3, 2]):
         torch.save({"lr_scheduler": {"last_epoch": step}}, ACTOR / f"extra_state_world_size_3_rank_{rank}.pt")
-    with refused("rank_2.pt: is from another step"):
+    with refusal(SourceError, "rank_2.pt", "scheduler", "step"):
         converted()
 
 
 @pytest.mark.parametrize(
-    ("placement", "cause"),
-    [(_StridedShard(0, split_factor=2), "_StridedShard.*tensor parallel"), (Partial(), "Partial")],
+    ("placement", "named"),
+    [(_StridedShard(0, split_factor=2), "_StridedShard"), (Partial(), "Partial")],
 )
-def test_placements_that_are_no_boxes(placement, cause):
+def test_placements_that_are_no_boxes(placement, named):
     save_ranks(2, lambda rank: {"w": DTensor.from_local(torch.ones(2, 3), init_device_mesh("cpu", (2,)), [placement])})
-    with refused(cause):
+    with refusal(OneRankError, named):
         converted()
 
 
 def test_a_local_state_dict_is_refused():
     save_sharded_tensors({"layer._flat_param": torch.ones(8)}, 2, name="saved/pytorch_model_fsdp_rank{rank}.bin")
-    with refused("LOCAL_STATE_DICT"):
+    with refusal(OneRankError, "LOCAL_STATE_DICT"):
         converted("saved")
 
 
@@ -223,7 +225,7 @@ def test_a_shard_whose_offsets_lack_an_axis_is_refused():
         return {"w": tensor}
 
     save_ranks(2, own_state)
-    with refused("the record of w is damaged"):
+    with refusal(SourceError, "rank_0.pt", "w", "damaged"):
         converted()
 
 

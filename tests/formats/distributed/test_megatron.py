@@ -8,11 +8,14 @@ import sentencepiece
 import transformers
 
 import streamconv
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, DestinationError
+from streamconv.formats.discovery.run_table import RunError
 from tests.support.megatron_files import save_legacy
 from tests.support.megatron_runs import train
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_logits
-from tests.support.plain import document, refused, swap, write
+from tests.support.plain import document, refusal, swap, write
 from tests.support.tokenizer_oracle import train_sentencepiece
 
 STEP = Path("run/iter_0000500")
@@ -39,8 +42,9 @@ def test_a_given_config_may_not_contradict_the_arguments(member, change):
     config = its_config()
     streamconv.convert("run", "out", config=config)
     assert_logits(expected[:, :VOCAB])
-    with refused("two configs disagree"):
+    with refusal(ConfigError, "--set") as caught:
         streamconv.convert("run", "other", config=config | change)
+    assert caught.value.arguments[1].partition("=")[0] in change
 
 
 def test_set_overrules_them():
@@ -53,7 +57,7 @@ def test_a_copy_that_lost_the_arguments_is_refused():
     train(release=16)
     config = its_config()
     (STEP / "common.pt").unlink()
-    with refused("common.pt.*is missing"):
+    with refusal(RunError, "common.pt", "missing"):
         streamconv.convert("run", "out", config=config)
 
 
@@ -73,7 +77,7 @@ def test_the_only_rank_may_be_copied_out_of_its_folder():
 
 def test_a_run_is_not_converted_into_its_own_folder():
     train()
-    with refused("holds the source"):
+    with refusal(DestinationError, "run", "source"):
         streamconv.convert("run", "./run/", overwrite=True)
     assert not list(Path("run").glob("*.safetensors"))
 
@@ -85,17 +89,17 @@ def test_without_arguments_a_llamas_config_gets_no_window_and_interleaving_is_as
     for path in Path("names").iterdir():
         if "safetensors" not in path.name:
             path.unlink()
-    with refused("no config gives rotary_interleaved.*--set rotary_interleaved=VALUE"):
+    with refusal(MissingValuesError, "--set rotary_interleaved=VALUE", "--set layernorm_zero_centered_gamma=VALUE"):
         streamconv.convert("names", "out", config=config)
-    notes = streamconv.convert("names", "out", config=config, set={"rotary_interleaved": False}).plan.notes
+    answers = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
+    streamconv.convert("names", "out", config=config, set=answers)
     assert_logits(expected[:, :VOCAB])
-    assert any("No config gives layernorm_zero_centered_gamma" in note for note in notes)
 
 
 def test_swapped_rank_folders_are_refused():
     train(save_legacy, tensor_model_parallel_size=2, pipeline_model_parallel_size=2)
     swap(STEP / "mp_rank_00_000", STEP / "mp_rank_01_000")
-    with refused("saved by rank 1, and .* by rank 0"):
+    with refusal(RunError, "mp_rank_00_000", "mp_rank_01_000"):
         streamconv.convert("run", "out")
 
 

@@ -11,7 +11,7 @@ from tests.support.megatron_files import chunks_of, save_chunks, stored_name, wr
 from tests.support.megatron_runs import train
 from tests.support.models import VOCAB, random, under
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import document, refused
+from tests.support.plain import document, refusal
 
 MODULES = {"*": "self_attention.linear_proj", "G": "self_attention.out_proj", "-": "mlp.linear_fc2", "M": "mixer"}
 
@@ -51,7 +51,8 @@ def test_logits_with_only_a_config(member, prefix):
     args = megatron.arguments(member)
     state = megatron.random_state(args)
     save({prefix + name: tensor for name, tensor in in_halves(args, state).items()})
-    streamconv.convert("hybrid", "out", config=document("reference/config.json"), set={"rotary_interleaved": False})
+    answers = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
+    streamconv.convert("hybrid", "out", config=document("reference/config.json"), set=answers)
     assert_logits(megatron.forward(args, state)[:, :VOCAB])
 
 
@@ -72,7 +73,7 @@ def test_only_the_language_model_is_renamed():
 @pytest.mark.parametrize("pattern", ["-*-*", "**--", "*--*", "*-*", "*-M-", "MM"])
 def test_layers_that_are_not_pairs_are_refused(pattern):
     save(of_pattern(pattern))
-    with refused("HybridModel", SourceError):
+    with refusal(SourceError, "HybridModel"):
         streamconv.convert("hybrid", "out")
 
 

@@ -11,7 +11,7 @@ from streamconv.errors import DataError, MismatchError
 from tests.support.megatron_files import EMBEDDING, HEAD, saved
 from tests.support.models import random
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 LAYER, WIDTH = "decoder.layers.0.", 10
 ATTENTION = f"{LAYER}self_attention."
@@ -100,13 +100,13 @@ def test_each_rank_fuses_its_own_pieces_of_a_delta_net():
 )
 def test_what_cannot_be_joined_for_certain_is_refused(name, shape, args):
     save_ranks(lambda *_: {name: random(*shape), EMBEDDING: random(4, WIDTH)}, **args)
-    with refused(name, MismatchError):
+    with refusal(MismatchError, name):
         streamconv.convert("run", "out", from_="none")
 
 
 def test_an_unknown_weight_must_be_the_same_in_every_rank():
     save_ranks(lambda *_: {f"{LAYER}mixer.A_log": random(4)})
-    with refused("mixer.A_log", DataError):
+    with refusal(DataError, "mixer.A_log"):
         streamconv.convert("run", "out", from_="none")
 
 

@@ -6,17 +6,19 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import SourceError
+from streamconv.formats.discovery.run_table import RunError
 from tests.support.adapters import adapt
 from tests.support.models import meta_logits, meta_state
 from tests.support.outputs import assert_logits, load, logits
-from tests.support.plain import refused, swap, write
+from tests.support.plain import refusal, swap, write
 from tests.support.sources import hf_folder, meta
 
 
 def test_swapped_ranks_are_known_by_the_names_in_their_zips():
     meta(meta_state(), ranks=2)
     swap("checkpoint/consolidated.00.pth", "checkpoint/consolidated.01.pth")
-    with refused("has another rank's name.*saved as consolidated.01"):
+    with refusal(SourceError, "consolidated.00", "consolidated.01"):
         streamconv.convert("checkpoint", "out")
 
 
@@ -41,7 +43,7 @@ def test_a_final_model_is_taken_unless_a_step_is_newer(step):
     assert_logits(logits("run"))
 
     record_step(hf_folder("llama", "run/checkpoint-30"), 30)
-    with refused(f"final model is of step {step}.*up to 30.*Name run/checkpoint-30"):
+    with refusal(RunError, step, "trainer_state.json", "run/checkpoint-30"):
         streamconv.convert("run", "other")
     streamconv.convert("run/model.safetensors", "named")
     assert_logits(logits("run"), "named")
@@ -54,7 +56,7 @@ def test_a_stale_final_adapter_is_refused():
     for folder, step in (("run", 10), ("run/checkpoint-30", 30)):
         adapt(base, folder, target_modules=["q_proj"])
         record_step(folder, step)
-    with refused("final model is of step 10"):
+    with refusal(RunError, "trainer_state.json", "10", "30"):
         streamconv.convert("base", "out", lora="run")
 
 
@@ -62,5 +64,5 @@ def test_a_final_folder_takes_the_step_that_the_run_records():
     hf_folder("llama", "run/final")
     record_step("run", 10)
     record_step(hf_folder("llama", "run/checkpoint-30"), 30)
-    with refused("final model is of step 10"):
+    with refusal(RunError, "trainer_state.json", "10", "30"):
         streamconv.convert("run", "out")

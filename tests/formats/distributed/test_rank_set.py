@@ -7,9 +7,10 @@ import pytest
 from streamconv.core.checksums import Checksum, Checksums
 from streamconv.core.dtypes import F32
 from streamconv.core.tensors import Stored, dense
+from streamconv.errors import SourceError
 from streamconv.formats.distributed.rank_set import Rank, RankSet, replicas_equal
 from streamconv.storage.local import LocalFile, LocalPlace
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 FOLDER = LocalPlace("in")
 
@@ -45,26 +46,26 @@ def test_ranks_come_in_order_and_their_files_are_collected(step):
 def test_every_missing_rank_is_named(can_list):
     save(7, 7, 7)
     os.remove("in/rank1")
-    with refused("rank 1 of 4 is missing, and so are 1 more.*rank1.*rank3"):
+    with refusal(SourceError, "missing", "4", "rank1", "rank3"):
         RankSet.find(FOLDER, 4, name_of, FOLDER.names() if can_list else [])
 
 
 def test_a_ranks_folder_without_its_file_is_missing():
     write("in/rank0/model.pt", b"")
     write("in/rank1/optimizer.pt", b"")
-    with refused("rank 1 of 2 is missing"):
+    with refusal(SourceError, "missing", "2", "rank1"):
         RankSet.find(FOLDER, 2, name_of, FOLDER.names(), inner_file="model.pt")
 
 
 def test_a_rank_too_many_is_refused():
     save(7, 7, 7)
-    with refused("a save of 2 ranks.*another save.*rank2"):
+    with refusal(SourceError, "2 ranks", "rank2"):
         RankSet.find(FOLDER, 2, name_of, FOLDER.names())
 
 
 def test_a_rank_of_another_step_is_refused():
     save(7, 7, 6)
-    with refused("rank2: is from another step or run: its step is 6.0, but 7.0 in .*rank0"):
+    with refusal(SourceError, "rank2", "step", "6.0", "7.0", "rank0"):
         list(RankSet.find(FOLDER, 3, name_of).read(read_rank))
 
 
@@ -75,7 +76,7 @@ def test_a_rank_that_is_already_parsed_is_the_reference_and_is_not_parsed_again(
     write("in/rank1", b"damaged")
     assert list(ranks.read(read_rank, named)) == [0, 1]
     write("in/rank0", b"6")
-    with refused("rank0: is from another step or run.*rank1"):
+    with refusal(SourceError, "rank0", "step", "rank1"):
         list(ranks.read(read_rank, named))
 
 

@@ -15,7 +15,7 @@ from streamconv.errors import DataError, MismatchError, ReadOptionError, SourceE
 from tests.support.distributed import save_dcp
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.quantizers import fp8, named
 from tests.support.safetensors_ranks import by_rows, save_slices
 from tests.support.servers import FileServer
@@ -95,7 +95,7 @@ def test_the_model_computes_alike_and_needs_each_file(llama, mesh, placements, h
     assert_logits(logits("hf"))
     for file in files:
         file.rename("aside")
-        with refused("", (SourceError, MismatchError)):
+        with refusal((SourceError, MismatchError)):
             streamconv.plan("in", "other", config="hf/config.json")
         Path("aside").rename(file)
 
@@ -107,7 +107,7 @@ def test_the_last_rank_is_missed_without_a_config(mesh, placements):
     files = save_slices("in", state := hf_model("llama", num_hidden_layers=4).state_dict(), mesh, placements)
     assert_same_bits(converted(), state)
     files[-1].unlink()
-    with refused("rank", SourceError):
+    with refusal(ReadOptionError, "ranks", "missing"):
         converted()
 
 
@@ -120,7 +120,7 @@ def test_a_model_of_no_known_layout_needs_its_config_unless_its_norms_are_cut():
     save_slices("in", state, (2,))
     assert_same_bits(converted(), state)
     save_slices("in", state, (2,), tensor_parallel)
-    with refused("may lack", ReadOptionError):
+    with refusal(ReadOptionError, "ranks", "--unchecked"):
         converted()
     assert_same_bits(converted(unchecked=True), state)
 
@@ -128,21 +128,21 @@ def test_a_model_of_no_known_layout_needs_its_config_unless_its_norms_are_cut():
 def test_a_missing_file_of_the_last_rank_shows_without_a_config(llama):
     files = save_slices("in", llama, (2,), parts=by_layer(llama))
     files[-1].unlink()
-    with refused("rank 2 lacks its file 3 of 3", ReadOptionError):
+    with refusal(ReadOptionError, "rank 2", "3", "--unchecked"):
         converted()
     files[2].unlink()
-    with refused("no rank has its file 3 of 3", ReadOptionError):
+    with refusal(ReadOptionError, "3", "--unchecked"):
         converted()
 
 
 def test_the_first_ranks_file_alone_is_no_smaller_model(llama):
     shutil.copy(save_slices("in", llama, (2,))[0], "alone.safetensors")
     for options in ({}, {"unchecked": True}, {"from_": "none"}):
-        with refused("lacks the slices", ReadOptionError):
+        with refusal(ReadOptionError, "input_layernorm.weight", "24", "--ignore-key"):
             converted("alone.safetensors", **options)
     assert len(converted("alone.safetensors", ignore_key=["DCP_SHARDING_INFO"], unchecked=True)) == len(llama)
     shutil.copy(save_slices("in", llama, (2,), tensor_parallel)[0], "alone.safetensors")
-    with refused("rank", ReadOptionError):
+    with refusal(ReadOptionError, "ranks", "--unchecked"):
         converted("alone.safetensors")
 
 
@@ -151,34 +151,34 @@ def test_an_adapters_factors_show_a_missing_rank():
     files = save_slices("in", state, (2,))
     assert_same_bits(converted(), state)
     files[-1].unlink()
-    with refused("lacks the slices", ReadOptionError):
+    with refusal(ReadOptionError, "q.lora_A.weight", "2", "--ignore-key"):
         converted()
 
 
 def test_a_rank_that_had_nothing_to_write_needs_the_class_or_the_option(llama):
     last = save_slices("in", llama, (2,))[-1]
     last.rename(last.with_name(last.name.replace("shard-00002", "shard-00003")))
-    with refused("rank 2 has no file", ReadOptionError):
+    with refusal(ReadOptionError, "rank 2", "--unchecked"):
         converted()
     assert_same_bits(converted(unchecked=True), llama)
     assert_same_bits(converted(config="hf/config.json"), llama)
 
 
 @pytest.mark.parametrize(
-    ("path", "content"),
+    ("path", "content", "named"),
     [
-        ("optim/__2_0.distcp", b""),
-        (".incomplete", b""),
-        ("model/.hf_metadata/fqn_to_file_index_mapping.json", {"a.weight": 1, "z.weight": 1}),
+        ("optim/__2_0.distcp", b"", "optimizer"),
+        (".incomplete", b"", ".incomplete"),
+        ("model/.hf_metadata/fqn_to_file_index_mapping.json", {"a.weight": 1, "z.weight": 1}, "z.weight"),
     ],
 )
-def test_automodels_other_files_show_a_missing_rank(path, content):
+def test_automodels_other_files_show_a_missing_rank(path, content, named):
     save_slices("step/model", state := odd_state(), (2,))
     write("step/optim/__1_0.distcp", b"")
     write("step/model/.hf_metadata/fqn_to_file_index_mapping.json", {"a.weight": 1, "lm_head.weight": 1})
     assert_same_bits(converted("step"), state)
     write(f"step/{path}", content)
-    with refused("may lack", ReadOptionError):
+    with refusal(ReadOptionError, "ranks", named):
         converted("step")
 
 
@@ -186,7 +186,7 @@ def test_automodels_other_files_show_a_missing_rank(path, content):
 def test_the_files_of_an_earlier_save_are_refused(earlier):
     save_slices("in", odd_state(), **earlier)
     save_slices("in", odd_state(), (2,))
-    with refused("overlap|different saves", SourceError):
+    with refusal(SourceError):
         converted()
 
 
@@ -195,7 +195,7 @@ def test_a_slice_that_is_saved_twice_must_be_a_replica():
         handmade(f"model_{rank}", [origin], torch.full((2,), float(origin)))
     assert_same_bits(converted(), {"weight": torch.tensor([0.0, 0, 2, 2])})
     handmade("model_2", [2], torch.ones(2))
-    with refused("differs", DataError):
+    with refusal(DataError, "model_2.safetensors", "model_1.safetensors"):
         converted()
 
 
@@ -216,7 +216,7 @@ def test_a_slice_that_is_saved_twice_must_be_a_replica():
 def test_a_slice_that_does_not_fit_is_refused(origin, tensor):
     handmade("shard-00001-model-00001-of-00001", [0, 0], torch.ones(2, 3))
     handmade("shard-00002-model-00001-of-00001", origin, tensor)
-    with refused("", SourceError):
+    with refusal(SourceError):
         converted()
 
 
@@ -246,7 +246,7 @@ def test_one_process_saves_an_ordinary_index():
 @pytest.mark.parametrize("order", [list, reversed])
 def test_ranks_that_overwrote_one_another_are_refused(order):
     save_slices("in", {"weight": torch.ones(4, 3)}, (2,), distributed=False, order=order)
-    with refused("save_distributed=True", SourceError):
+    with refusal(SourceError, "save_distributed=True"):
         converted()
 
 

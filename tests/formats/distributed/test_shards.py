@@ -7,6 +7,7 @@ import pytest
 
 from streamconv.core.dtypes import F16, F32
 from streamconv.core.tensors import dense
+from streamconv.errors import SourceError
 from streamconv.formats.distributed.shards import (
     ElementRun,
     ErrorContext,
@@ -16,7 +17,7 @@ from streamconv.formats.distributed.shards import (
     place_boxes,
 )
 from streamconv.storage.local import LocalFile
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 CONTEXT = ErrorContext("in", "w", "Save it again.")
 NUMBERS = np.arange(200, dtype=np.float32)
@@ -46,10 +47,11 @@ def test_ragged_shards_join_on_one_axis_and_then_on_another(file):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape", "cause"), [(F32, (2, 4), "uncovered"), (F32, (6,), "cannot be joined"), (F16, (2, 3), "float16")]
+    ("dtype", "shape", "names"),
+    [(F32, (2, 4), ["w", "overlap"]), (F32, (6,), ["w", "[6]"]), (F16, (2, 3), ["float16"])],
 )
-def test_shards_that_disagree_do_not_join(file, dtype, shape, cause):
-    with refused(cause):
+def test_shards_that_disagree_do_not_join(file, dtype, shape, names):
+    with refusal(SourceError, *names):
         join_along(CONTEXT, 0, [dense(file, 0, F32, (2, 3)), dense(file, 0, dtype, shape)])
 
 
@@ -57,9 +59,9 @@ def test_runs_need_not_end_with_a_row(file):
     runs = [ElementRun(file, 400, 7), ElementRun(file, 0, 0), ElementRun(file, 8, 17)]
     expected = np.concatenate([NUMBERS[100:107], NUMBERS[2:19]]).reshape(2, 3, 4)
     assert np.array_equal(values(gather_runs(CONTEXT, F32, (2, 3, 4), runs)), expected)
-    with refused("hold 24 elements of w, which has 25"):
+    with refusal(SourceError, "w", "24", "25"):
         gather_runs(CONTEXT, F32, (5, 5), runs)
-    with refused("reaches outside"):
+    with refusal(SourceError, "w", "numbers"):
         gather_runs(CONTEXT, F32, (2,), [ElementRun(file, 796, 2)])
 
 
@@ -77,6 +79,6 @@ def test_boxes_are_accepted_exactly_when_they_cover_each_element_once(file):
             accepted += 1
             assert not np.isnan(values(place_boxes(CONTEXT, F32, (2, 2), placed))).any()
         else:
-            with refused("uncovered, or overlap"):
+            with refusal(SourceError, "w", "overlap"):
                 place_boxes(CONTEXT, F32, (2, 2), placed)
     assert accepted > 50

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import streamconv
+from streamconv.errors import SourceError
 from streamconv.formats.gguf.header import KeyArray, ValueType, make_header, read_header
 from streamconv.storage.local import LocalFile
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 
 def text(value):
@@ -35,34 +36,34 @@ def array(kind, count, items=b""):
 
 FLAG = key(b"k", 7, b"\1")
 WRONG = {
-    "has GGUF version 1": handmade(version=1),
-    "is big-endian": handmade(version=3 << 24),
-    "its header goes on past them": b"GGUF\3\0\0\0\1",
-    "the tensor count is 1,099,511,627,776, beyond the limit": handmade(counts=(1 << 40, 0)),
-    "the number of keys is 10,001, beyond the limit": handmade(counts=(0, 10_001)),
-    "the length of a key is 4,611": handmade([struct.pack("<Q", 1 << 62)]),
-    "names and texts is 1,073,741,825, beyond": handmade([key(b"k", 8, struct.pack("<Q", 1 << 30))]),
-    "it has the key k twice": handmade([FLAG, FLAG]),
-    "k has the unknown value type 13": handmade([key(b"k", 13, b"")]),
-    "the length of a is 4,000,001, beyond": handmade([array(0, 4_000_001)]),
-    "a is an array of arrays": handmade([array(9, 1)]),
-    "is truncated": handmade([array(8, 3, text(b"a") + struct.pack("<Q", 1 << 63))]),
-    "general.alignment is not a power of two": handmade([key(b"general.alignment", 4, struct.pack("<I", 0))]),
-    "the number of axes of w is 5": handmade(tensors=[tensor(sizes=(1,) * 5)]),
-    "the product of the dimensions of w": handmade(tensors=[tensor(sizes=(1 << 32, 1 << 32))]),
-    "w has the tensor type 99": handmade(tensors=[tensor(kind=99)]),
-    "the rows of w are not whole blocks of q8_0": handmade(tensors=[tensor(kind=8)]),
-    "it lists w twice": handmade(tensors=[tensor(), tensor(offset=32)]),
-    "v overlaps another tensor": handmade(tensors=[tensor(sizes=(16,)), tensor(b"v", offset=32)]),
-    "or is not aligned": handmade(tensors=[tensor(offset=4)]),
-    "its tensors end at byte 4,064": handmade(tensors=[tensor(sizes=(1000,))]),
+    ("version 1",): handmade(version=1),
+    ("big-endian",): handmade(version=3 << 24),
+    ("truncated", "9"): b"GGUF\3\0\0\0\1",
+    ("1,099,511,627,776", "limit"): handmade(counts=(1 << 40, 0)),
+    ("10,001", "limit"): handmade(counts=(0, 10_001)),
+    ("4,611,686,018,427,387,904", "limit"): handmade([struct.pack("<Q", 1 << 62)]),
+    ("1,073,741,825", "limit"): handmade([key(b"k", 8, struct.pack("<Q", 1 << 30))]),
+    ("k", "twice"): handmade([FLAG, FLAG]),
+    ("k", "13"): handmade([key(b"k", 13, b"")]),
+    ("4,000,001", "limit"): handmade([array(0, 4_000_001)]),
+    ("arrays",): handmade([array(9, 1)]),
+    ("truncated", "194"): handmade([array(8, 3, text(b"a") + struct.pack("<Q", 1 << 63))]),
+    ("general.alignment",): handmade([key(b"general.alignment", 4, struct.pack("<I", 0))]),
+    ("w", "5", "limit"): handmade(tensors=[tensor(sizes=(1,) * 5)]),
+    ("w", "18,446,744,073,709,551,616"): handmade(tensors=[tensor(sizes=(1 << 32, 1 << 32))]),
+    ("w", "99"): handmade(tensors=[tensor(kind=99)]),
+    ("w", "q8_0"): handmade(tensors=[tensor(kind=8)]),
+    ("w", "twice"): handmade(tensors=[tensor(), tensor(offset=32)]),
+    ("v", "overlap"): handmade(tensors=[tensor(sizes=(16,)), tensor(b"v", offset=32)]),
+    ("w", "aligned"): handmade(tensors=[tensor(offset=4)]),
+    ("truncated", "4,064"): handmade(tensors=[tensor(sizes=(1000,))]),
 }
 
 
-@pytest.mark.parametrize("cause", WRONG)
-def test_a_wrong_header_is_refused(cause):
-    write("model.gguf", WRONG[cause])
-    with refused(f"model.gguf: .*{cause}", streamconv.SourceError):
+@pytest.mark.parametrize("names", WRONG, ids=" ".join)
+def test_a_wrong_header_is_refused(names):
+    write("model.gguf", WRONG[names])
+    with refusal(SourceError, "model.gguf", *names):
         streamconv.inspect("model.gguf")
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import ConfigError, MismatchError, ReadOptionError, SourceError
 from tests.support.gguf_files import (
     TEXT,
     assert_same_outputs,
@@ -21,7 +22,7 @@ from tests.support.gguf_files import (
     widened,
 )
 from tests.support.outputs import assert_same_bits, load, tensors
-from tests.support.plain import command, refused, swap, write
+from tests.support.plain import command, mentions, refusal, swap, write
 from tests.support.sources import hf_model
 
 
@@ -35,7 +36,7 @@ def plain():
 @pytest.mark.parametrize("mix", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k_m", "q4_k_s", "q5_k_m", "q6_k"])
 def test_llama_quantizes_files_convert_back(plain, mix):
     run("llama-quantize", plain, "theirs.gguf", mix, 1)
-    with refused("is quantized.*Give --dtype", streamconv.SourceError):
+    with refusal(ReadOptionError, mix[:4], "--dtype"):
         streamconv.convert("theirs.gguf", "back")
     streamconv.convert("theirs.gguf", "back", dtype="fp32")
     stored = tensors_of("theirs.gguf")["blk.1.ffn_down.weight"]
@@ -70,7 +71,7 @@ def test_the_other_verbs_read_a_quantized_file(plain):
     parameters = sum(tensor.numel() for tensor in tensors("hf").values())
     assert (found.architecture, found.config["num_key_value_heads"].value) == ("llama", 2)
     assert sum(amount.parameters for amount in found.dtypes.values()) == parameters
-    assert "output.weight: q6_k [320, 256]" in command("inspect", "model.gguf").stdout
+    assert mentions(command("inspect", "model.gguf", "-v").stdout, "output.weight: q6_k [320, 256]")
 
     difference = streamconv.diff("hf", "model.gguf")
     assert not difference.same and not any(each.matters for each in difference.config.values())
@@ -110,12 +111,12 @@ def test_llama_cpps_splits_are_read_from_any_of_them_or_from_their_folder(plain)
         assert streamconv.diff("hf", source).same
 
     swap(names[1], names[2])
-    with refused("00002-of-00004.gguf: is not split 2 of 4"):
+    with refusal(SourceError, "model-00002-of-00004.gguf:", "split 2"):
         streamconv.convert(names[0], "out")
     os.rename(names[1], "alone.gguf")
-    with refused("these are missing:.*model-00002-of-00004.gguf"):
+    with refusal(SourceError, "missing", "model-00002-of-00004.gguf"):
         streamconv.convert(names[0], "out")
-    with refused("is one of 4 splits, and its name does not lead to the others"):
+    with refusal(SourceError, "alone.gguf", "4", "split"):
         streamconv.convert("alone.gguf", "out")
 
 
@@ -143,31 +144,37 @@ def test_llama_3s_scaling_comes_back_in_its_own_terms():
 
 
 @pytest.mark.parametrize(
-    ("keys", "changed", "cause"),
+    ("keys", "changed", "kind", "names"),
     [
         (
             {"general.architecture": "gemma2"},
             {},
-            "general.architecture is gemma2, and streamconv reads only gpt2, llama",
+            SourceError,
+            ["general.architecture", "gemma2", "llama"],
         ),
-        ({"general.type": "adapter"}, {}, "general.type is adapter, so it is not a model"),
-        ({"llama.attention.head_count": None}, {}, "lacks llama.attention.head_count"),
-        ({"llama.attention.head_count": [4, 4]}, {}, "head_count is 'an array of 2', and must be one positive integer"),
-        ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count is 32"),
-        ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling, of the type longrope"),
-        ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale = 0.5"),
-        ({"llama.attention.sliding_window": 8}, {}, "llama.attention.sliding_window = 8"),
-        ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
-        ({"llama.block_count": 3}, {}, "num_hidden_layers = 3"),
-        ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight"),
-        ({}, {"rope_factors_long.weight": np.ones(32, "f4")}, "rope_factors_long.weight"),
-        ({}, {"rope_freqs.weight": np.zeros(32, "f4")}, "a value of rope_freqs.weight is 0.0"),
-        ({}, {"output.weight": (np.zeros((320, 136), "u1"), gguf.GGMLQuantizationType.IQ4_XS)}, "the type IQ4_XS"),
+        ({"general.type": "adapter"}, {}, SourceError, ["general.type", "adapter"]),
+        ({"llama.attention.head_count": None}, {}, SourceError, ["llama.attention.head_count"]),
+        ({"llama.attention.head_count": [4, 4]}, {}, SourceError, ["llama.attention.head_count", "integer"]),
+        ({"llama.rope.dimension_count": 32}, {}, SourceError, ["rope.dimension_count", "32"]),
+        ({"llama.rope.scaling.type": "longrope"}, {}, SourceError, ["RoPE", "longrope"]),
+        ({"llama.attention.scale": 0.5}, {}, ConfigError, ["llama.attention.scale", "0.5"]),
+        ({"llama.attention.sliding_window": 8}, {}, ConfigError, ["llama.attention.sliding_window", "8"]),
+        ({"llama.attention.causal": False}, {}, ConfigError, ["llama.attention.causal"]),
+        ({"llama.block_count": 3}, {}, MismatchError, ["num_hidden_layers", "3"]),
+        ({}, {"blk.1.ffn_up.weight": None}, MismatchError, ["blk.1.ffn_up.weight"]),
+        ({}, {"rope_factors_long.weight": np.ones(32, "f4")}, MismatchError, ["rope_factors_long.weight"]),
+        ({}, {"rope_freqs.weight": np.zeros(32, "f4")}, SourceError, ["rope_freqs.weight", "0.0"]),
+        (
+            {},
+            {"output.weight": (np.zeros((320, 136), "u1"), gguf.GGMLQuantizationType.IQ4_XS)},
+            SourceError,
+            ["IQ4_XS"],
+        ),
     ],
 )
-def test_what_cannot_be_read_rightly_is_refused_by_name_but_inspected(plain, keys, changed, cause):
+def test_what_cannot_be_read_rightly_is_refused_by_name_but_inspected(plain, keys, changed, kind, names):
     rewritten(plain, "odd.gguf", keys, changed)
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("odd.gguf", "out", dtype="bf16")
     found = streamconv.inspect("odd.gguf")
     assert found.obstacle and "token_embd.weight" in found.source.tensors

@@ -12,12 +12,16 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import MismatchError, SourceError
 from streamconv.formats.detect import open_checkpoint
+from streamconv.formats.discovery.trainer_state import NoWeightsError
+from streamconv.formats.torch.one_rank import OneRankError
+from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.options import Options
 from tests.support.distributed import save_dcp
 from tests.support.models import fused_logits, fused_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.sources import FUSED_CONFIG, hf_model
 from tests.support.torch_pickles import torch_bytes
 
@@ -118,7 +122,7 @@ def test_a_pickled_module_gives_its_state_dict():
 def test_an_ema_copy_needs_a_key():
     saved = {"model": {"w": torch.randn(3)}, "ema": {"shadow": {"w": torch.randn(3)}}}
     torch.save(saved, "w.pt")
-    with refused(r"model \(1 tensor\).*ema.shadow.*--key"):
+    with refusal(SeveralWeightsError, "model", "ema.shadow", "--key"):
         streamconv.convert("w.pt", "out")
     assert_same_bits(converted(saved, key="ema.shadow"), saved["ema"]["shadow"])
     assert converted(saved, key=".").keys() == {"model.w", "ema.shadow.w"}
@@ -144,22 +148,22 @@ class Subclass(torch.Tensor):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make", "names"),
     [
-        (lambda: torch._neg_view(torch.ones(3)), "lazy negation"),
-        (lambda: torch.ones(3, dtype=torch.complex64).conj(), "lazy conjugation"),
-        (lambda: torch.eye(3).to_sparse(), "sparse"),
-        (lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8), "quantized"),
-        (lambda: torch.ones(3, device="meta"), "meta tensor"),
-        (lambda: torch.ones(3, dtype=torch.complex128), "ComplexDouble"),
-        (lambda: torch.ones(3).as_subclass(Subclass), "Subclass"),
-        (CreatesAFile, "running .*open"),
+        (lambda: torch._neg_view(torch.ones(3)), ["unreadable", "resolve_neg"]),
+        (lambda: torch.ones(3, dtype=torch.complex64).conj(), ["unreadable", "resolve_conj"]),
+        (lambda: torch.eye(3).to_sparse(), ["sparse"]),
+        (lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8), ["quantized"]),
+        (lambda: torch.ones(3, device="meta"), ["unreadable", "meta"]),
+        (lambda: torch.ones(3, dtype=torch.complex128), ["ComplexDouble"]),
+        (lambda: torch.ones(3).as_subclass(Subclass), ["unreadable", "Subclass"]),
+        (CreatesAFile, ["unreadable", "io.open"]),
     ],
 )
-def test_an_unreadable_weight_matters_only_if_it_is_needed(make, cause):
+def test_an_unreadable_weight_matters_only_if_it_is_needed(make, names):
     state = {"a.weight": torch.ones(2), "b.weight": make()}
     torch.save(state, "w.pt")
-    with refused(f"b.weight.*{cause}"):
+    with refusal(MismatchError, "b.weight", *names):
         streamconv.convert("w.pt", "out")
     assert converted(state, drop="b.*").keys() == {"a.weight"}
 
@@ -175,7 +179,7 @@ def test_one_ranks_dtensor_is_refused():
     finally:
         torch.distributed.destroy_process_group()
     for options in ({}, {"drop": "w"}):
-        with refused("one rank's slice of a DTensor"):
+        with refusal(OneRankError, "w.pt", "DTensor"):
             streamconv.convert("w.pt", "out", **options)
 
 
@@ -186,21 +190,21 @@ def save_without_data():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("spoil", "kind", "names"),
     [
-        (lambda: rezip(zipfile.ZIP_DEFLATED), "compressed"),
-        (lambda: rezip(byteorder=b"big"), "big-endian"),
-        (lambda: rezip(**{"data/0": bytes(8)}), "outside its storage"),
-        (lambda: os.truncate("w.pt", 600), "truncated"),
-        (lambda: torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("w.pt"), "TorchScript"),
-        (lambda: torch.save({"optimizer": {"m": torch.ones(2)}}, "w.pt"), "only training state"),
-        (save_without_data, "skip_data"),
+        (lambda: rezip(zipfile.ZIP_DEFLATED), SourceError, ["compressed"]),
+        (lambda: rezip(byteorder=b"big"), SourceError, ["big-endian"]),
+        (lambda: rezip(**{"data/0": bytes(8)}), SourceError, ["w", "storage", "8"]),
+        (lambda: os.truncate("w.pt", 600), SourceError, ["truncated"]),
+        (lambda: torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("w.pt"), SourceError, ["TorchScript"]),
+        (lambda: torch.save({"optimizer": {"m": torch.ones(2)}}, "w.pt"), NoWeightsError, ["training state"]),
+        (save_without_data, SourceError, ["skip_data"]),
     ],
 )
-def test_files_that_cannot_be_read_rightly(spoil, cause):
+def test_files_that_cannot_be_read_rightly(spoil, kind, names):
     torch.save({"w": torch.ones(3)}, "w.pt")
     spoil()
-    with refused(cause, streamconv.SourceError):
+    with refusal(kind, *names):
         streamconv.convert("w.pt", "out")
 
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import SourceError
 from streamconv.formats.detect import open_checkpoint
 from streamconv.formats.torch import pickles
 from streamconv.options import Options
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import refused
+from tests.support.plain import refusal
 
 COUNT = 60_000
 BULK = {
@@ -73,7 +74,7 @@ def test_a_sampler_of_real_size(legacy):
 
 def test_a_refusal_at_a_limit_says_so():
     torch.save({"w" * 2000: torch.ones(2)}, "in.pt")
-    with refused("beyond the limit of 1,024.*a limit of streamconv's"):
+    with refusal(SourceError, "2,000", "1,024"):
         streamconv.convert("in.pt", "out")
 
 

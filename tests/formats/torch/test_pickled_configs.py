@@ -13,9 +13,10 @@ import torch
 import transformers
 
 from streamconv.core.checkpoint import PICKLED_CLASS
+from streamconv.errors import SourceError
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
-from tests.support.plain import refused
+from tests.support.plain import noted, refusal
 from tests.support.sources import hf_model
 
 WEIGHTS = {"w.weight": torch.ones(2, 2)}
@@ -134,7 +135,7 @@ def test_values_become_plain_and_none_is_cut(protocol):
 def test_what_has_no_plain_form_is_named():
     config = OwnConfig()
     config.table = torch.ones(2)
-    assert "_rebuild_tensor" in opened({"model": WEIGHTS, "config": config}).notes[-1]
+    assert noted(opened({"model": WEIGHTS, "config": config}).notes, "config", "_rebuild_tensor")
 
 
 @pytest.mark.slow
@@ -143,10 +144,11 @@ def test_values_that_expand_without_end_are_never_cut_in_silence():
     for _ in range(40):
         vast = [vast, vast]
     checkpoint = opened({"model": WEIGHTS, "args": argparse.Namespace(vast=vast)})
-    assert (checkpoint.configs, "`args` in the checkpoint was not read" in checkpoint.notes[-1]) == ([], True)
+    assert checkpoint.configs == []
+    assert noted(checkpoint.notes, "config", "args")
     config = OwnConfig()
     config.vast = vast
-    with refused("too many values"):
+    with refusal(SourceError, "w.pt", "config", "values"):
         opened({"model": WEIGHTS, "config": config})
 
 

@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 import streamconv
 from streamconv.core.dtypes import BY_NAME
 from streamconv.core.tensors import Recipe
+from streamconv.errors import DestinationError, VerificationError
 from streamconv.formats.torch import save
 from streamconv.formats.torch.save import torch_zip
 from tests.support.outputs import assert_same_bits
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 
 DTYPES = [getattr(torch, name) for name in BY_NAME if hasattr(torch, name)]
 
@@ -104,16 +105,16 @@ def test_names_that_a_reader_would_tidy_are_verified_as_they_stand():
 def test_a_dtype_that_torch_lacks_is_refused():
     header = b'{"w":{"dtype":"F6_E2M3","shape":[4],"data_offsets":[0,3]}}'
     write("in.safetensors", struct.pack("<Q", len(header)) + header + bytes(3))
-    with refused("PyTorch has no float6_e2m3"):
+    with refusal(DestinationError, "w", "float6_e2m3"):
         streamconv.convert("in.safetensors", "out.pt")
 
 
-@pytest.mark.parametrize(("where", "cause"), [("data", "differs at"), ("directory", "fails its CRC")])
-def test_verify_finds_damage(where, cause):
+@pytest.mark.parametrize(("where", "names"), [("data", ["w", "[0]"]), ("directory", ["data/0", "CRC"])])
+def test_verify_finds_damage(where, names):
     save_file({"w": torch.randn(100)}, "in.safetensors")
     ((_, offset),) = streamconv.convert("in.safetensors", "out.pt").plan.files[0].placed()
     data = bytearray(Path("out.pt").read_bytes())
     data[offset if where == "data" else data.rindex(b"PK\x01\x02") + 16] ^= 1
     write("out.pt", bytes(data))
-    with refused(cause, streamconv.VerificationError):
+    with refusal(VerificationError, *names):
         streamconv.verify("in.safetensors", "out.pt")

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import refused
+from tests.support.plain import refusal
 
 
 class OnTpu(torch.Tensor):
@@ -40,13 +41,13 @@ def test_they_are_plain_tensors():
 
 
 @pytest.mark.parametrize(
-    ("function", "data", "cause"),
+    ("function", "data", "names"),
     [
-        (torch._utils._rebuild_device_tensor_from_cpu_tensor, torch.ones(2), "another dtype than its own"),
-        (torch._utils._rebuild_device_tensor_from_numpy, torch.ones(2).numpy(), "from an old torch"),
+        (torch._utils._rebuild_device_tensor_from_cpu_tensor, torch.ones(2), ["unreadable", "bfloat16"]),
+        (torch._utils._rebuild_device_tensor_from_numpy, torch.ones(2).numpy(), ["unreadable", "TPU"]),
     ],
 )
-def test_those_that_loading_would_change_are_refused(function, data, cause):
+def test_those_that_loading_would_change_are_refused(function, data, names):
     torch.save({"weight": Reduced(function, data, torch.bfloat16, "xla:0", False)}, "w.pt")
-    with refused(cause):
+    with refusal(MismatchError, *names):
         streamconv.convert("w.pt", "out")

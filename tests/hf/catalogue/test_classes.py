@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support.classes import CLASSES, logits, reloaded, tiny
+from tests.support.plain import raised
 
 
 @pytest.fixture(scope="module", params=CLASSES)
@@ -63,6 +65,6 @@ def test_foreign_names_are_refused(model):
     module = last_in_a_layer.split(".")[-2]
     save_as_lightning({name.replace(f".{module}.", ".linear_fc."): tensor for name, tensor in state.items()})
     save_config(model)
-    with pytest.raises(streamconv.StreamconvError, match="linear_fc"):
+    with raised(MismatchError, "linear_fc"):
         streamconv.convert("run/last.ckpt", "out")
     assert not Path("out").exists()

@@ -16,6 +16,7 @@ from scripts.catalogue.archive import load, save
 from scripts.catalogue.pins import ROOT, installed_versions, pinned_versions
 from streamconv.hf.catalogue.reader import DATA
 from streamconv.hf.catalogue.schema import ClassEntry, ModuleNode
+from tests.support.plain import mentions
 
 SEED, SAMPLE = 25, 12
 
@@ -90,14 +91,14 @@ def test_diff_reads_a_git_revision(with_another_llama, tmp_path, monkeypatch):
     assert (status, printed.splitlines()[1]) == (1, "  - defaults: hidden_size = 7")
     status, printed = run("diff", "no-such-branch")
     assert status == 2
-    assert "neither a file nor a git revision" in printed
+    assert mentions(printed, "no-such-branch", "git")
 
 
 def test_a_file_that_is_no_catalogue_is_refused():
     Path("notes.zip").write_text("notes")
     status, printed = run("diff", "notes.zip")
     assert status == 2
-    assert "notes.zip is not a catalogue" in printed
+    assert mentions(printed, "notes.zip", "format")
 
 
 def test_the_installed_versions_are_the_pinned_ones(transformers_4):
@@ -109,7 +110,7 @@ def test_build_refuses_another_version(library, monkeypatch):
     monkeypatch.setattr(commands, "installed_versions", lambda _: pinned_versions() | {library: "0.1"})
     status, printed = run("build", "--file", "new.zip")
     assert status == 2
-    assert f"{library} is pinned to {pinned_versions()[library]}, but this environment has 0.1" in printed
+    assert mentions(printed, library, pinned_versions()[library], "0.1")
     assert not Path("new.zip").exists()
 
 
@@ -119,7 +120,7 @@ def test_build_does_not_add_classes_to_a_catalogue_of_another_version(catalogue,
     save(catalogue._replace(index=index), Path("old.zip"))
     status, printed = run("build", "LlamaModel", "--file", "old.zip")
     assert status == 2
-    assert "old.zip has 5.0.0" in printed
+    assert mentions(printed, "old.zip", "5.0.0")
 
 
 @pytest.mark.slow

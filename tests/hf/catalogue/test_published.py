@@ -6,10 +6,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import streamconv
+from streamconv.errors import MismatchError
 from streamconv.hf import catalogue
 from streamconv.hf.quirks import COMPUTED_TABLES, UNUSED_MODULES
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import document, refused
+from tests.support.plain import document, refusal
 from tests.support.published import CLASSES, output, tiny
 from tests.support.transformers_4 import in_transformers_4
 
@@ -50,7 +51,7 @@ def test_what_the_class_computes_or_never_runs_may_be_absent(name):
 )
 def test_a_trained_weight_of_a_like_name_may_not(name, part):
     saved_without(name, part)
-    with refused("missing", streamconv.MismatchError):
+    with refusal(MismatchError, "missing"):
         streamconv.convert("in", "out")
 
 
@@ -67,7 +68,7 @@ def test_a_weight_under_two_names_is_still_refused():
     tiny(ESM).save_pretrained("in")
     state, norm = tensors("in"), "esm.encoder.layer.0.LayerNorm"
     save_file(state | {f"{norm}.weight": torch.ones(16), f"{norm}.gamma": torch.zeros(16)}, "in/model.safetensors")
-    with refused("loads into the same tensor", streamconv.MismatchError):
+    with refusal(MismatchError, "unexpected", "LayerNorm.weight", "LayerNorm.gamma"):
         streamconv.convert("in", "out")
 
 

@@ -3,10 +3,11 @@
 import pytest
 
 import streamconv
+from streamconv.errors import ConfigError, LayoutError, MismatchError
 from tests.support import litgpt
 from tests.support.litgpt import LLAMA
 from tests.support.models import meta_state
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.sources import meta
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -49,34 +50,34 @@ def test_the_targets_key_is_taken_too():
 
 
 @pytest.mark.parametrize(
-    ("given", "cause"),
+    ("given", "kind", "names"),
     [
-        ({"rope_base": 7, "rope_theta": 8}, "one setting"),
-        ({"rope_bass": 7}, "not a key"),
-        ({"rope_adjustments": {"beta_fast": 32}}, "no counterpart"),
-        ({"n_layer": 5}, "the tensors give 2"),
+        ({"rope_base": 7, "rope_theta": 8}, ConfigError, ["rope_base", "rope_theta"]),
+        ({"rope_bass": 7}, ConfigError, ["rope_bass"]),
+        ({"rope_adjustments": {"beta_fast": 32}}, ConfigError, ["rope_adjustments", "rope_scaling"]),
+        ({"n_layer": 5}, MismatchError, ["num_hidden_layers", "5", "2"]),
     ],
 )
-def test_a_mistake_is_refused(given, cause):
+def test_a_mistake_is_refused(given, kind, names):
     saved()
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.plan("run", set=given)
 
 
 @pytest.mark.parametrize(
-    ("addition", "cause"),
+    ("addition", "names"),
     [
-        ("[requires]\nkind = { default = 2 }", "needs a `value`"),
-        ('[requires]\nkind = { value = 1, if_has = ["lm_head.weight"] }', "both `if_has` and `then`"),
-        ('[requires]\nkind = { value = 1, if_has = ["head.weight"], then = 2 }', "names head.weight"),
-        ('[masks]\n"*.mask" = { ones = "seen" }', "whole name"),
-        ('[masks]\n"h.{i}.mask" = { ones = "upper" }', "malformed"),
-        ('[config.bos_token_id]\nkey = "bos"\nleading = true', "no list of layers"),
-        ('[config.bos_token_id]\nkey = "bos"\nforms = [{ entries = {} }]', "no table"),
+        ("[requires]\nkind = { default = 2 }", ["kind", "`value`"]),
+        ('[requires]\nkind = { value = 1, if_has = ["lm_head.weight"] }', ["kind", "if_has", "`then`"]),
+        ('[requires]\nkind = { value = 1, if_has = ["head.weight"], then = 2 }', ["kind", "head.weight"]),
+        ('[masks]\n"*.mask" = { ones = "seen" }', ["*.mask", "{i}"]),
+        ('[masks]\n"h.{i}.mask" = { ones = "upper" }', ["h.{i}.mask", "upper"]),
+        ('[config.bos_token_id]\nkey = "bos"\nleading = true', ["bos_token_id", "leading"]),
+        ('[config.bos_token_id]\nkey = "bos"\nforms = [{ entries = {} }]', ["bos_token_id", "forms"]),
     ],
 )
-def test_a_mistake_in_a_layouts_own_keys_is_named(addition, cause):
+def test_a_mistake_in_a_layouts_own_keys_is_named(addition, names):
     write("mine.toml", f"{streamconv.layouts('meta')}\n{addition}\n")
     source = meta(meta_state())
-    with refused(cause, streamconv.LayoutError):
+    with refusal(LayoutError, *names):
         streamconv.plan(source, from_="mine.toml")

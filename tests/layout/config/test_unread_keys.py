@@ -8,6 +8,8 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import ConfigError, LayoutError
 from streamconv.model.meta_releases import with_release_values
 from tests.support.hollow import hollow_safetensors
 from tests.support.models import (
@@ -23,7 +25,7 @@ from tests.support.models import (
     nanogpt_state,
 )
 from tests.support.outputs import assert_logits
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, mentions, refusal, write
 from tests.support.sources import FUSED_CONFIG, PARAMS, fused, hf_folder, llmc_gpt2, meta
 
 SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_head": HEADS, "n_embd": WIDTH}
@@ -86,7 +88,7 @@ SUSPECT = [
 
 def refusal_of(lines):
     fused(config=FUSED_CONFIG + lines)
-    with refused(lines.splitlines()[-1].partition(":")[0], streamconv.ConfigError) as caught:
+    with refusal(ConfigError, lines.splitlines()[-1].partition(":")[0].strip()) as caught:
         streamconv.plan("checkpoint")
     return caught.value
 
@@ -188,7 +190,7 @@ def test_setting_the_window_answers_a_key_like_it(window, model_type):
 
 def test_a_routers_key_counts_in_a_model_that_has_experts():
     hf_folder("mixtral", routed_scaling_factor=2.5)
-    with refused("routed_scaling_factor"):
+    with refusal(ConfigError, "routed_scaling_factor"):
         streamconv.plan("hf", to="mistral")
 
 
@@ -200,7 +202,7 @@ def test_a_layout_that_interleaves_agrees_with_a_key_that_says_so():
 
 def test_setting_the_value_that_a_key_stands_for_answers_it():
     fused(config=FUSED_CONFIG + "activation: relu\neps: 1e-5")
-    with refused("--set hidden_act=.*--set rms_norm_eps="):
+    with refusal(ConfigError, "--set hidden_act=", "--set rms_norm_eps="):
         streamconv.plan("checkpoint")
     streamconv.convert("checkpoint", "out", set={"hidden_act": "relu", "rms_norm_eps": 1e-5})
     assert document("out/config.json").items() >= {"hidden_act": "relu", "rms_norm_eps": 1e-5}.items()
@@ -215,7 +217,7 @@ def test_a_layout_can_name_the_keys_that_it_ignores():
 def test_a_hugging_face_config_is_accounted_for_when_its_layout_changes():
     hf_folder("llama", sliding_window=4, rms_norm_eps=1e-5)
     assert streamconv.plan("hf").kind == "library folder"
-    with refused("sliding_window = 4"):
+    with refusal(ConfigError, "sliding_window", "4"):
         streamconv.plan("hf", to="meta")
     assert streamconv.plan("hf", to="meta", set={"sliding_window": None}).kind == "known model"
 
@@ -242,13 +244,13 @@ def test_mingpt_has_the_tanh_form_and_a_head_of_its_own():
 @pytest.mark.parametrize("to", ["hf", "llmc"])
 def test_nanogpts_names_alone_do_not_tell_the_activation(to):
     torch.save(nanogpt_state(LinearGpt2()), "model.pt")
-    with refused("--set activation_function="):
+    with refusal(MissingValuesError, "--set activation_function="):
         streamconv.plan("model.pt", config=SIZES, to=to)
 
 
 def test_mistrals_theta_is_asked_for():
     meta(meta_state(), params=PARAMS | {"head_dim": 8, "hidden_dim": 80})
-    with refused("--set rope_theta="):
+    with refusal(MissingValuesError, "--set rope_theta="):
         streamconv.plan("checkpoint")
 
 
@@ -308,10 +310,9 @@ def test_a_release_is_planned_with_its_values():
 
 def test_the_summary_shows_what_was_assumed():
     meta(meta_state())
-    assumed = command("convert", "checkpoint", "out").stdout.split("Assumed")[1].split("Mapped")[0]
-    for value in ("rope_theta = 10000.0", "max_position_embeddings = 2048", 'hidden_act = "silu"'):
-        assert value in assumed
-    assert "rms_norm_eps" not in assumed
+    summary = command("convert", "checkpoint", "out").stdout
+    assert mentions(summary, "rope_theta = 10000.0", "max_position_embeddings = 2048", 'hidden_act = "silu"')
+    assert "rms_norm_eps" not in summary
 
 
 def test_an_index_in_drop_is_a_number():
@@ -322,7 +323,7 @@ def test_an_index_in_drop_is_a_number():
 
 def test_from_hf_is_refused_for_another_layout():
     llmc_gpt2()
-    with refused("llmc-gpt2 layout, and not in Hugging Face's"):
+    with refusal(LayoutError, "llmc-gpt2", "--from"):
         streamconv.convert("model.bin", "out", from_="hf")
 
 
@@ -330,5 +331,5 @@ def test_a_yarn_that_scales_by_one_is_refused_by_a_layout_with_another_kind_of_s
     streamconv.convert(meta(meta_state()), "hf")
     yarn = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": POSITIONS}
     write("hf/config.json", document("hf/config.json") | {"rope_scaling": yarn})
-    with refused("rope_scaling"):
+    with refusal(LayoutError, "rope_scaling"):
         streamconv.plan("hf", to="torchtune-llama")

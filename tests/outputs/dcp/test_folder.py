@@ -9,8 +9,9 @@ import pytest
 
 import streamconv
 from streamconv.engine import file_writer
+from streamconv.errors import DestinationError, VerificationError
 from tests.support.numpy_models import edit_model, random_llama
-from tests.support.plain import contents, flip, refused, write
+from tests.support.plain import contents, flip, refusal, write
 from tests.support.publishing import stop_at
 from tests.support.servers import FileServer
 
@@ -42,7 +43,7 @@ def test_verify_finds_a_changed_bit_anywhere(options):
     for name in random.choices(names, k=12):
         where = f"out/{name}", random.randrange(plan.sizes[name]), random.randrange(8)
         flip(*where)
-        with refused("", streamconv.VerificationError):
+        with refusal(VerificationError):
             streamconv.verify(folder, "out", **options)
         flip(*where)
 
@@ -64,7 +65,7 @@ def test_verify_finds_a_changed_bit_anywhere(options):
 def test_verify_finds_a_file_that_is_missing_or_has_changed(damage):
     streamconv.convert(random_llama(), "out", max_shard_size="50kB", **MEGATRON)
     damage()
-    with refused("", streamconv.VerificationError):
+    with refusal(VerificationError):
         streamconv.verify("hf", "out", **MEGATRON)
 
 
@@ -73,7 +74,7 @@ def test_verify_finds_a_file_that_is_missing_or_has_changed(damage):
 def test_overwriting_leaves_nothing_of_the_old_model_and_keeps_the_users_files(old, new):
     streamconv.convert(random_llama("older", scale=2), "out", max_shard_size="50kB", **old)
     own = write("out/notes.txt", "mine")
-    with refused("--overwrite", streamconv.DestinationError):
+    with refusal(DestinationError, "--overwrite"):
         streamconv.convert(random_llama("older/hf"), "out", **new)
     plan = streamconv.convert("older/hf", "out", overwrite=True, **new).plan
     assert contents().keys() - {*plan.names, "recipe.py", "model_config.py"} == {"notes.txt"}
@@ -85,7 +86,7 @@ def test_overwriting_leaves_nothing_of_the_old_model_and_keeps_the_users_files(o
 @pytest.mark.parametrize("options", TARGETS[1:])
 def test_verify_asks_for_the_layout(options):
     streamconv.convert(random_llama(), "out", **options)
-    with refused("--to", streamconv.VerificationError):
+    with refusal(VerificationError, "--to"):
         streamconv.verify("hf", "out")
 
 
@@ -128,7 +129,7 @@ def test_a_release_in_the_older_format_is_not_mixed_with_the_new_one():
     random_llama()
     write(TRACKER, "release")
     write("out/release/mp_rank_00/model_optim_rng.pt", "older")
-    with refused("mp_rank_00", streamconv.DestinationError):
+    with refusal(DestinationError, "mp_rank_00"):
         streamconv.convert("hf", "out", overwrite=True, **MEGATRON)
 
 
@@ -137,7 +138,7 @@ def test_a_run_that_has_trained_in_the_destination_is_left_alone():
     write(TRACKER, "500\n")
     write("out/iter_0000500/__0_0.distcp", "trained")
     before = contents()
-    with refused("training run", streamconv.DestinationError):
+    with refusal(DestinationError, "latest_checkpointed_iteration.txt", "500"):
         streamconv.convert("hf", "out", overwrite=True, **MEGATRON)
     streamconv.convert("hf", "out", overwrite=True)
     assert contents().items() >= before.items()

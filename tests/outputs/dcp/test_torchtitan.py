@@ -15,13 +15,14 @@ from msgspec import UNSET
 from tokenizers import Tokenizer, models
 
 import streamconv
-from streamconv.errors import ConfigError, LayoutError
+from streamconv.core.config import MissingValuesError
+from streamconv.errors import LayoutError
 from streamconv.layout import registry
 from streamconv.outputs.dcp import torchtitan
 from tests.support import frontier
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 TOKENS = torch.randint(VOCAB, (1, 24), generator=torch.Generator().manual_seed(0))
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -72,7 +73,7 @@ def test_a_copy_of_the_layout_gets_the_recipe_only_with_its_keys():
     streamconv.convert("hf", "same", to=write("copy.toml", text), format="dcp")
     assert Path("same/recipe.py").exists()
     write("copy.toml", text.replace("[config]\n", '[config]\nhidden_act = "act"\n'))
-    with refused("copy.toml", LayoutError):
+    with refusal(LayoutError, "copy.toml"):
         streamconv.convert("hf", "other", to="copy.toml", format="dcp")
 
 
@@ -114,14 +115,14 @@ def test_it_is_the_config_of_a_later_step(model_type):
 )
 def test_what_torchtitan_cannot_compute_is_refused(model_type, changes):
     save(model_type, **changes)
-    with refused(next(iter(changes)), LayoutError):
+    with refusal(LayoutError, next(iter(changes))):
         convert()
 
 
 def test_qwens_multi_token_layers_are_refused_with_the_option_that_drops_them():
     save("qwen3_next")
     frontier.with_mtp(Path("hf"))
-    with refused("mtp", LayoutError) as caught:
+    with refusal(LayoutError, "mtp", "--drop") as caught:
         convert()
     flag, pattern = caught.value.arguments
     convert(**{flag.lstrip("-"): [pattern]})
@@ -158,7 +159,7 @@ def test_a_mixtral_from_another_recipe_is_asked_for_its_rope():
     convert()
     for name in ("streamconv.json", "model_args.json"):
         os.remove(f"ckpt/{name}")
-    with refused("complex_rope", ConfigError):
+    with refusal(MissingValuesError, "complex_rope"):
         streamconv.convert("ckpt", "out", config="hf")
     streamconv.convert("ckpt", "out", config="hf", set={"complex_rope": False})
     torch.testing.assert_close(frontier.loaded_logits("out", TOKENS), expected)

@@ -13,10 +13,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 import streamconv
+from streamconv.errors import DestinationError, UsageError
 from streamconv.formats.distributed.dcp import fast_path
 from tests.support.frontier import tiny
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import command, refused, write
+from tests.support.plain import command, noted, refusal, write
 from tests.support.sources import hf_folder, hf_model, tiny_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -169,7 +170,7 @@ def test_diff_finds_the_same_model_though_the_release_has_its_own_code():
 
 def test_string_metadata_that_it_has_no_place_for_is_named():
     save_file({"w": torch.randn(3)}, "w.safetensors", {"format": "pt", "trained_on": "poems"})
-    assert any("trained_on" in note for note in streamconv.plan("w.safetensors", format="dcp").notes)
+    assert noted(streamconv.plan("w.safetensors", format="dcp").notes, "output", "trained_on")
 
 
 def test_the_metadata_is_read_by_the_fast_path(monkeypatch):
@@ -195,22 +196,22 @@ def test_the_metadata_is_read_by_the_fast_path(monkeypatch):
 )
 def test_options_that_ask_for_another_format_are_refused(destination, options):
     hf_folder("gpt2")
-    with refused("--format", streamconv.UsageError):
+    with refusal(UsageError, "--format"):
         streamconv.convert("hf", destination, format="dcp", **options)
 
 
 def test_a_shard_size_that_needs_too_many_files_is_refused(monkeypatch):
     monkeypatch.setattr("streamconv.support.limits.DCP_FILES", 3)
     save_file({"w": torch.randn(100, 100)}, "w.safetensors")
-    with refused("--max-shard-size", streamconv.UsageError):
+    with refusal(UsageError, "--max-shard-size"):
         streamconv.convert("w.safetensors", "out", format="dcp", max_shard_size="10kB")
 
 
 def test_an_unknown_format_and_a_pipeline_are_refused():
     tiny_pipeline().save_pretrained("pipeline")
-    with refused("--format", streamconv.UsageError):
+    with refusal(UsageError, "--format"):
         streamconv.convert("pipeline", "out", format="zarr")
-    with refused("unet", streamconv.DestinationError):
+    with refusal(DestinationError, "unet"):
         streamconv.convert("pipeline", "out", format="dcp")
 
 

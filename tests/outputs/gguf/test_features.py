@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, LayoutError, MismatchError, SourceError
 from tests.support import quantizers
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of
 from tests.support.gguf_files import keys_of, rewritten, run, tensors_of, types_of, widened
@@ -26,7 +27,7 @@ from tests.support.gguf_frontier import (
     loaded,
     saved,
 )
-from tests.support.plain import contents, refused
+from tests.support.plain import contents, noted, refusal
 
 CLOSE = 4e-3
 TIED = {"tie_word_embeddings": True}
@@ -95,7 +96,7 @@ def test_multi_token_layers_are_kept_where_llama_cpp_loads_them(model_type, coun
     plan = streamconv.convert("hf", "model.gguf").plan
     assert distance("model.gguf", model) < CLOSE
     assert ("blk.3.nextn.eh_proj.weight" in tensors_of("model.gguf")) == is_kept
-    assert any("multi-token" in note for note in plan.notes) == bool(plan.report.dropped) != is_kept
+    assert bool(noted(plan.notes, "output", "multi-token")) == bool(plan.report.dropped) != is_kept
     streamconv.convert("model.gguf", "back")
     before, after = load_file("hf/model.safetensors"), load_file("back/model.safetensors")
     kept = {name: each for name, each in before.items() if is_kept or not re.match(r"mtp|model.layers.3", name)}
@@ -158,75 +159,75 @@ def test_a_folder_with_a_vision_tower_needs_text_only():
     )
     whole.model.language_model, whole.lm_head = model.model, model.lm_head
     whole.save_pretrained("hf")
-    with refused("--text-only", streamconv.LayoutError):
+    with refusal(LayoutError, "--text-only"):
         streamconv.convert("hf", "model.gguf")
     streamconv.convert("hf", "model.gguf", text_only=True)
     assert distance("model.gguf", model) < CLOSE
 
 
 REFUSED = [
-    ("deepseek_v3", {"rope_interleave": False}, "rope_interleave = False"),
-    ("deepseek_v3", {"rms_norm_eps": 1e-3}, "rms_norm_eps = 0.001"),
-    ("deepseek_v3", LINEAR_ROPE, "rope_scaling = .*linear"),
-    ("deepseek_v3", {"rope_scaling": YARN | {"beta_fast": 1.0}}, "beta_fast = 1.0.*--yarn-beta-fast 1.0"),
-    ("glm4_moe", {"hidden_act": "relu"}, "hidden_act = relu"),
-    ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob = False"),
-    ("gpt_oss", {"swiglu_limit": 2.0}, "swiglu_limit = 2.0"),
-    ("gpt_oss", {"rope_scaling": YARN | {"truncate": False}}, "truncate = False"),
-    ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation = silu"),
+    ("deepseek_v3", {"rope_interleave": False}, ["rope_interleave"]),
+    ("deepseek_v3", {"rms_norm_eps": 1e-3}, ["rms_norm_eps", "0.001"]),
+    ("deepseek_v3", LINEAR_ROPE, ["rope_scaling", "linear"]),
+    ("deepseek_v3", {"rope_scaling": YARN | {"beta_fast": 1.0}}, ["beta_fast", "--yarn-beta-fast 1.0"]),
+    ("glm4_moe", {"hidden_act": "relu"}, ["hidden_act", "relu"]),
+    ("qwen3_next", {"norm_topk_prob": False}, ["norm_topk_prob"]),
+    ("gpt_oss", {"swiglu_limit": 2.0}, ["swiglu_limit", "2.0"]),
+    ("gpt_oss", {"rope_scaling": YARN | {"truncate": False}}, ["rope_scaling.truncate"]),
+    ("gemma3_text", {"hidden_activation": "silu"}, ["hidden_activation", "silu"]),
 ]
 
 
-@pytest.mark.parametrize(("model_type", "settings", "named"), REFUSED)
-def test_what_llama_cpp_computes_differently_is_refused_and_the_advice_works(model_type, settings, named):
+@pytest.mark.parametrize(("model_type", "settings", "names"), REFUSED)
+def test_what_llama_cpp_computes_differently_is_refused_and_the_advice_works(model_type, settings, names):
     model = saved(model_type, **settings)
-    with refused(named, streamconv.LayoutError) as caught:
+    with refusal(LayoutError, *names) as caught:
         streamconv.convert("hf", "model.gguf")
     key, _, value = caught.value.advice.partition("--set ")[2].partition("=")
     streamconv.convert("hf", "model.gguf", set={key: yaml.safe_load(value) if key != "rms_norm_eps" else float(value)})
     assert distance("model.gguf", model) > CLOSE
-    if "beta_fast" in named:
+    if "beta_fast" in names:
         assert distance("model.gguf", model, "--yarn-beta-fast", 1) < CLOSE
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "named"),
+    ("model_type", "settings", "names"),
     [
-        ("deepseek_v3", {"attention_bias": True}, "attention_bias = True"),
-        ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank = 96.*26 layers"),
-        ("qwen3_next", {"mlp_only_layers": [1]}, r"mlp_only_layers = \[1\]"),
-        ("qwen3_5_text", {"linear_value_head_dim": 16}, "linear_value_head_dim = 16"),
-        ("qwen3_5_text", {"layer_types": [LINEAR] * 3}, "layer_types.*both types"),
-        ("qwen3_5_text", {"layer_types": [FULL, LINEAR, FULL]}, "layer_types.*every nth"),
-        ("gpt_oss", {"attention_bias": False}, "attention_bias = False"),
-        ("gemma3_text", {"layer_types": [SLIDING, FULL, FULL]}, "layer_types.*every nth"),
-        ("gemma3_text", {"attention_bias": True}, "attention_bias = True"),
+        ("deepseek_v3", {"attention_bias": True}, ["attention_bias", "True"]),
+        ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, ["q_lora_rank", "96", "26"]),
+        ("qwen3_next", {"mlp_only_layers": [1]}, ["mlp_only_layers", "[1]"]),
+        ("qwen3_5_text", {"linear_value_head_dim": 16}, ["linear_value_head_dim", "16"]),
+        ("qwen3_5_text", {"layer_types": [LINEAR] * 3}, ["layer_types", "linear_attention"]),
+        ("qwen3_5_text", {"layer_types": [FULL, LINEAR, FULL]}, ["layer_types", "full_attention"]),
+        ("gpt_oss", {"attention_bias": False}, ["attention_bias", "False"]),
+        ("gemma3_text", {"layer_types": [SLIDING, FULL, FULL]}, ["layer_types", "full_attention"]),
+        ("gemma3_text", {"attention_bias": True}, ["attention_bias", "True"]),
     ],
 )
-def test_a_model_that_no_setting_can_fit_is_refused(model_type, settings, named):
+def test_a_model_that_no_setting_can_fit_is_refused(model_type, settings, names):
     saved(model_type, **settings)
-    with refused(named, streamconv.LayoutError) as caught:
+    with refusal(LayoutError, *names) as caught:
         streamconv.convert("hf", "model.gguf")
     assert "--set" not in caught.value.advice
 
 
 @pytest.mark.parametrize(
-    ("model_type", "keys", "tensors", "cause"),
+    ("model_type", "keys", "tensors", "kind", "named"),
     [
-        ("deepseek_v3", {"deepseek2.expert_gating_func": 1}, {}, "expert_gating_func is 1"),
-        ("deepseek_v3", {"deepseek2.attention.key_length_mla": None}, {}, "lacks deepseek2.attention.key_length_mla"),
-        ("deepseek_v3", {"deepseek2.attention.temperature_scale": 0.1}, {}, "temperature_scale"),
-        ("deepseek_v3", {}, {"blk.1.attn_v_b.weight": None}, "blk.1.attn_k_b.weight"),
-        ("glm4_moe", {"glm4moe.rope.dimension_sections": [1, 1, 2, 0]}, {}, "dimension_sections"),
-        ("qwen3_5_text", {"qwen35.rope.dimension_sections": [2, 0, 0, 0]}, {}, "dimension_sections"),
-        ("qwen3_5_text", {"qwen35.nextn_predict_layers": 3}, {}, "nextn_predict_layers is 3"),
-        ("qwen3_5_text", {}, {"blk.0.ssm_a": np.zeros(6, "f4")}, "ssm_a.*not negative"),
-        ("qwen3_5_text", {}, {"blk.0.attn_gate.weight": np.zeros((6, 64), "f4")}, "blk.0.attn_gate.weight"),
+        ("deepseek_v3", {"deepseek2.expert_gating_func": 1}, {}, SourceError, "expert_gating_func"),
+        ("deepseek_v3", {"deepseek2.attention.key_length_mla": None}, {}, SourceError, "key_length_mla"),
+        ("deepseek_v3", {"deepseek2.attention.temperature_scale": 0.1}, {}, ConfigError, "temperature_scale"),
+        ("deepseek_v3", {}, {"blk.1.attn_v_b.weight": None}, MismatchError, "blk.1.attn_k_b.weight"),
+        ("glm4_moe", {"glm4moe.rope.dimension_sections": [1, 1, 2, 0]}, {}, ConfigError, "dimension_sections"),
+        ("qwen3_5_text", {"qwen35.rope.dimension_sections": [2, 0, 0, 0]}, {}, SourceError, "dimension_sections"),
+        ("qwen3_5_text", {"qwen35.nextn_predict_layers": 3}, {}, SourceError, "nextn_predict_layers"),
+        ("qwen3_5_text", {}, {"blk.0.ssm_a": np.zeros(6, "f4")}, DataError, "blk.0.ssm_a"),
+        ("qwen3_5_text", {}, {"blk.0.attn_gate.weight": np.zeros((6, 64), "f4")}, MismatchError, "blk.0.attn_gate"),
     ],
 )
-def test_a_file_that_cannot_be_read_rightly_is_refused_by_name(model_type, keys, tensors, cause):
+def test_a_file_that_cannot_be_read_rightly_is_refused_by_name(model_type, keys, tensors, kind, named):
     saved(model_type)
     streamconv.convert("hf", "model.gguf")
     rewritten("model.gguf", "odd.gguf", keys, tensors)
-    with refused(cause):
+    with refusal(kind, named):
         streamconv.convert("odd.gguf", "out")

@@ -7,10 +7,11 @@ import pytest
 
 import streamconv
 from streamconv.architectures import ARCHITECTURES
+from streamconv.errors import LayoutError
 from streamconv.formats.gguf.architectures import BY_MODEL_TYPE
 from tests.support.frontier import MODEL_TYPES
 from tests.support.gguf_files import SETTINGS, assert_same_outputs, saved_model
-from tests.support.plain import command, refused
+from tests.support.plain import command, noted, refusal
 
 
 def scaled(kind, **entries):
@@ -62,57 +63,57 @@ def test_every_setting_that_changes_the_outputs_is_a_key_or_is_fixed(name):
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 150}
 REFUSED = [
-    ("gpt2", {"activation_function": "relu"}, "activation_function = relu"),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx = True"),
-    ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights = False"),
-    ("llama", {"hidden_act": "gelu"}, "hidden_act = gelu"),
-    ("llama", scaled("dynamic"), "rope_scaling = .*dynamic.*same outputs"),
-    ("llama", scaled("yarn", beta_fast=2.0, **ORIGINAL), "rope_scaling.beta_fast = 2.0"),
-    ("llama", scaled("yarn", truncate=False, **ORIGINAL), "rope_scaling.truncate = False"),
-    ("llama", scaled("longrope", short_factor=[1.0] * 8, long_factor=DIVISORS, **ORIGINAL), "longrope"),
-    ("mistral", {"sliding_window": 150}, "sliding_window = 150.*up to 150 tokens"),
-    ("mixtral", {"sliding_window": 150}, "sliding_window = 150"),
-    ("qwen2", WINDOW | {"max_window_layers": 1}, "sliding_window = 150"),
-    ("qwen2", LLAMA3, "llama3.*which llama.cpp's qwen2 lacks"),
-    ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = False"),
+    ("gpt2", {"activation_function": "relu"}, ["activation_function", "relu"]),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, ["scale_attn_by_inverse_layer_idx", "True"]),
+    ("gpt2", {"scale_attn_weights": False}, ["scale_attn_weights", "False"]),
+    ("llama", {"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
+    ("llama", scaled("dynamic"), ["rope_scaling", "dynamic"]),
+    ("llama", scaled("yarn", beta_fast=2.0, **ORIGINAL), ["rope_scaling.beta_fast", "2.0"]),
+    ("llama", scaled("yarn", truncate=False, **ORIGINAL), ["rope_scaling.truncate", "False"]),
+    ("llama", scaled("longrope", short_factor=[1.0] * 8, long_factor=DIVISORS, **ORIGINAL), ["longrope"]),
+    ("mistral", {"sliding_window": 150}, ["sliding_window", "150"]),
+    ("mixtral", {"sliding_window": 150}, ["sliding_window", "150"]),
+    ("qwen2", WINDOW | {"max_window_layers": 1}, ["sliding_window", "150"]),
+    ("qwen2", LLAMA3, ["rope_scaling", "llama3", "qwen2"]),
+    ("qwen3_moe", {"norm_topk_prob": False}, ["norm_topk_prob", "False"]),
 ]
 
 
-@pytest.mark.parametrize(("architecture", "config", "named"), REFUSED)
-def test_what_llama_cpp_computes_differently_is_refused_and_the_advice_works(architecture, config, named):
+@pytest.mark.parametrize(("architecture", "config", "names"), REFUSED)
+def test_what_llama_cpp_computes_differently_is_refused_and_the_advice_works(architecture, config, names):
     saved_model(architecture, **config)
-    with refused(named, streamconv.LayoutError) as caught:
+    with refusal(LayoutError, *names) as caught:
         streamconv.convert("hf", "model.gguf")
     advice = caught.value.advice
     ran = command("convert", "hf", "model.gguf", *shlex.split(re.search("--set .*", advice)[0]))
     assert ran.returncode == 0, ran.stderr
-    if "the same outputs" in advice:
+    if "dynamic" in names or "sliding_window" in names:  # which change nothing within a shorter context
         assert_same_outputs("model.gguf", "hf", text="The cat sat there. " * 5)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config", "named"),
+    ("architecture", "config", "names"),
     [
-        ("qwen3_moe", {"mlp_only_layers": [0]}, r"mlp_only_layers = \[0\]"),
-        ("qwen3_moe", {"attention_bias": True}, "attention_bias = True"),
-        ("qwen3", {"attention_bias": True}, "attention_bias = True"),
-        ("qwen2", {"head_dim": 32}, "head_dim = 32"),
-        ("gemma", {}, "is a gemma model, and streamconv writes GGUF only for gpt2, llama"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, ["mlp_only_layers", "[0]"]),
+        ("qwen3_moe", {"attention_bias": True}, ["attention_bias", "True"]),
+        ("qwen3", {"attention_bias": True}, ["attention_bias", "True"]),
+        ("qwen2", {"head_dim": 32}, ["head_dim", "32"]),
+        ("gemma", {}, ["gemma", "GGUF"]),
     ],
 )
-def test_a_model_that_no_setting_can_fit_is_refused(architecture, config, named):
+def test_a_model_that_no_setting_can_fit_is_refused(architecture, config, names):
     saved_model(architecture, **config)
-    with refused(named, streamconv.LayoutError) as caught:
+    with refusal(LayoutError, *names) as caught:
         streamconv.convert("hf", "model.gguf")
     assert "--set" not in caught.value.advice and "folder" in caught.value.advice
 
 
 def test_a_model_without_its_head_is_refused_by_its_class():
     saved_model("llama", "whole").model.save_pretrained("hf")
-    with refused("is a LlamaModel, and streamconv writes GGUF only for a LlamaForCausalLM"):
+    with refusal(LayoutError, "LlamaModel", "LlamaForCausalLM"):
         streamconv.convert("hf", "model.gguf")
 
 
 def test_the_exact_gelu_gets_a_note():
     saved_model("gpt2", activation_function="gelu")
-    assert any("tanh approximation" in note for note in streamconv.plan("hf", "model.gguf").notes)
+    assert noted(streamconv.plan("hf", "model.gguf").notes, "config", "GELU", "tanh")

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import streamconv
 from streamconv.core.ggml.mixes import MIXES
+from streamconv.errors import DataError, ReadOptionError
 from tests.support.gguf_files import (
     assert_same_outputs,
     in_llama_cpp,
@@ -18,7 +19,7 @@ from tests.support.gguf_files import (
     tensors_of,
     types_of,
 )
-from tests.support.plain import contents, refused
+from tests.support.plain import contents, refusal
 
 MODELS = [
     ("gpt2", 256, {"n_layer": 9, "n_inner": 96}),
@@ -84,7 +85,7 @@ def test_matrices_keep_their_dtype_or_take_one_and_the_rest_is_never_rounded(sto
 
 def test_float64_needs_a_type():
     saved_model("llama", dtype=torch.float64)
-    with refused("embed_tokens.weight is float64.*--dtype"):
+    with refusal(ReadOptionError, "embed_tokens.weight", "float64", "--dtype"):
         streamconv.convert("hf", "model.gguf")
     streamconv.convert("hf", "model.gguf", quantize="q8_0")
     assert_same_outputs("model.gguf", "hf", 0.05)
@@ -98,7 +99,7 @@ def test_a_weight_that_is_not_finite_is_refused_by_its_own_name(options, value, 
     state = load_file("hf/model.safetensors")
     state[name].view(-1)[-3] = value
     save_file(state, "hf/model.safetensors", {"format": "pt"})
-    with refused(f"model.safetensors: {name} holds", streamconv.DataError):
+    with refusal(DataError, "model.safetensors", name, abs(value)):
         streamconv.convert("hf", "model.gguf", **options)
 
 
@@ -108,7 +109,7 @@ def test_a_copied_block_whose_scale_is_nan_is_refused():
     with open("first.gguf", "r+b") as file:
         file.seek(tensors_of("first.gguf")["blk.1.attn_k.weight"].data_offset + 34 * 5)
         file.write(np.float16("nan").tobytes())
-    with refused("blk.1.attn_k.weight holds a NaN", streamconv.DataError):
+    with refusal(DataError, "blk.1.attn_k.weight", "NaN"):
         streamconv.convert("first.gguf", "copy.gguf")
 
 

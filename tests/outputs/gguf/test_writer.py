@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 from pathlib import Path
 
@@ -12,6 +11,15 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import (
+    ConfigError,
+    DestinationError,
+    LayoutError,
+    ReadOptionError,
+    StreamconvError,
+    UsageError,
+    VerificationError,
+)
 from tests.support import quantizers, sources
 from tests.support.adapters import adapt
 from tests.support.gguf_files import (
@@ -26,7 +34,7 @@ from tests.support.gguf_files import (
     types_of,
 )
 from tests.support.models import LinearGpt2, nanogpt_state
-from tests.support.plain import command, contents, flip, refused, write
+from tests.support.plain import command, contents, flip, mentions, noted, refusal, write
 from tests.support.publishing import failing_at, stop_at
 from tests.support.servers import FileServer, HubServer
 
@@ -66,7 +74,7 @@ def test_an_adapter_is_merged_on_the_way(base):
 def test_an_adapter_on_a_quantized_base_needs_a_type_and_changes_only_its_own_matrices():
     adapt(saved_model("llama", width=256), target_modules=["q_proj"])
     streamconv.convert("hf", "base.gguf", quantize="q4_k_m")
-    with refused(r"is quantized \(Q4_K, Q6_K\).*Give --quantize"):
+    with refusal(ReadOptionError, "Q4_K", "Q6_K", "--quantize"):
         streamconv.convert("base.gguf", "tuned.gguf", lora="adapter")
     streamconv.convert("base.gguf", "tuned.gguf", lora="adapter", quantize="q4_k_m")
     base, tuned = tensors_of("base.gguf"), tensors_of("tuned.gguf")
@@ -80,7 +88,7 @@ def test_an_fp8_source_is_dequantized_on_the_way():
     weight = quantizers.fp8((64, 64), (16, 16), settings, leaf="weight_scale_inv")
     state |= quantizers.named("model.layers.0.mlp.up_proj", weight)
     quantizers.save_quantized(state, weight.settings, **json.loads(Path("plain/config.json").read_text()))
-    with refused("is quantized.*Give --quantize"):
+    with refusal(ReadOptionError, "fp8", "--quantize"):
         streamconv.convert("in", "model.gguf", tokenizer="plain")
     streamconv.convert("in", "model.gguf", tokenizer="plain", quantize="q8_0")
     expected = gguf.quantize(weight.values.float().numpy(), gguf.GGMLQuantizationType.Q8_0)
@@ -143,7 +151,7 @@ def test_splits_stay_within_their_size_and_llama_cpp_runs_and_merges_them():
     run("llama-gguf-split", "--merge", splits()[0], "merged.gguf")
     assert streamconv.diff("hf", "merged.gguf").same
     flip(splits()[2], -1 % os.path.getsize(splits()[2]))
-    with refused("00003.*differs", streamconv.VerificationError):
+    with refusal(VerificationError, "model-00003-of-00006.gguf", "blk.1.attn_q.weight"):
         streamconv.verify("hf", "model.gguf", max_shard_size="100kB")
 
 
@@ -176,16 +184,16 @@ def test_splits_replace_only_what_their_destination_gave_before():
     streamconv.convert("hf", "model.gguf")
     streamconv.convert("hf", "model-v2.gguf", max_shard_size="200kB")
     others = splits("model-v2")
-    with refused("is taken by these files.*model.gguf.*--overwrite"):
+    with refusal(DestinationError, "model.gguf", "--overwrite"):
         streamconv.convert("hf", "model.gguf", max_shard_size="100kB")
-    with refused("the source's model.gguf, which is never written to"):
+    with refusal(DestinationError, "model.gguf", "source"):
         streamconv.convert("model.gguf", "model.gguf", max_shard_size="100kB", overwrite=True)
     for limit in ("100kB", "200kB", "200kB"):
         names = streamconv.convert("hf", "model.gguf", max_shard_size=limit, overwrite=True).plan.names
         assert sorted(map(str, Path().glob("*.gguf"))) == sorted([*names, *others])
 
     joined = streamconv.convert(names[-1], "model.gguf")
-    assert any(names[0] in note for note in joined.plan.notes) and all(map(os.path.exists, names))
+    assert noted(joined.plan.notes, "output", *names) and all(map(os.path.exists, names))
     assert_same_outputs("model.gguf", "hf")
 
 
@@ -203,7 +211,7 @@ def test_a_crash_while_splits_are_replaced_never_leaves_a_mixed_set():
         with failing_at(number, for_good=True) as failed:
             try:
                 streamconv.convert("new", "out/model.gguf", **options)
-            except (streamconv.StreamconvError, OSError):
+            except (StreamconvError, OSError):
                 assert failed
         present = {name: digest for name, digest in contents("out").items() if "/" not in name}
         assert first not in present or present in sets
@@ -224,16 +232,13 @@ def test_verify_reports_each_tensors_quantization_error():
     error = errors["blk.0.ffn_up.weight"]
     expected = [np.sqrt(np.mean(gaps**2)), np.linalg.norm(gaps) / np.linalg.norm(exact), abs(gaps).max()]
     assert [error.rms, error.relative, error.largest] == pytest.approx(expected, rel=1e-4)
-    printed = command("verify", "hf", "model.gguf", "--quantize", "q4_k_m").stdout
-    assert re.search(rf"blk.0.ffn_up.weight +q4_k +RMS error {error.relative:.2%}", printed)
+    printed = command("verify", "hf", "model.gguf", "--quantize", "q4_k_m", "-v").stdout
+    assert any(mentions(line, "blk.0.ffn_up.weight", "q4_k", f"{error.relative:.2%}") for line in printed.splitlines())
 
-    with refused(
-        "output.weight: is q6_k .320, 256., and should be float32.*Give verify the --quantize",
-        streamconv.VerificationError,
-    ):
+    with refusal(VerificationError, "output.weight", "q6_k", "float32", "--quantize"):
         streamconv.verify("hf", "model.gguf")
     flip("model.gguf", stored.data_offset + 20)
-    with refused("blk.0.ffn_up.weight differs", streamconv.VerificationError):
+    with refusal(VerificationError, "blk.0.ffn_up.weight", "[0, 0]"):
         streamconv.verify("hf", "model.gguf", quantize="q4_k_m")
 
 
@@ -251,20 +256,20 @@ def test_the_summary_ends_with_a_command_that_runs(template):
 
 
 @pytest.mark.parametrize(
-    ("destination", "options", "cause"),
+    ("destination", "options", "kind", "names"),
     [
-        ("out", {"quantize": "q8_0"}, "--quantize: q8_0 writes GGUF.*ends with .gguf"),
-        ("x.gguf", {"quantize": "iq2_xs"}, "cannot quantize to iq2_xs.*q4_k_m"),
-        ("x.gguf", {"quantize": "f16"}, "give --dtype"),
-        ("x.gguf", {"dtype": "q8_0"}, "values of --quantize"),
-        ("x.gguf", {"from_": "none"}, "--from none: gives plain tensors"),
-        ("x.gguf", {"to": "meta"}, "Leave out --to"),
-        ("out", {"to": "gguf"}, "a DST that ends with .gguf"),
-        ("x-00001-of-00002.gguf", {}, "is the name of one split"),
-        ("x.gguf", {"tokenizer": "none"}, "tokenizer"),
+        ("out", {"quantize": "q8_0"}, UsageError, ["--quantize", "q8_0", ".gguf"]),
+        ("x.gguf", {"quantize": "iq2_xs"}, UsageError, ["iq2_xs", "q4_k_m"]),
+        ("x.gguf", {"quantize": "f16"}, UsageError, ["f16", "--dtype"]),
+        ("x.gguf", {"dtype": "q8_0"}, UsageError, ["--dtype", "q8_0", "--quantize"]),
+        ("x.gguf", {"from_": "none"}, UsageError, ["--from none", "GGUF"]),
+        ("x.gguf", {"to": "meta"}, UsageError, ["--to", "GGUF"]),
+        ("out", {"to": "gguf"}, LayoutError, ["DST", ".gguf"]),
+        ("x-00001-of-00002.gguf", {}, DestinationError, ["split", "--max-shard-size"]),
+        ("x.gguf", {"tokenizer": "none"}, ConfigError, ["tokenizer"]),
     ],
 )
-def test_refusals(destination, options, cause):
+def test_refusals(destination, options, kind, names):
     saved_model("llama")
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("hf", destination, **options)

@@ -15,9 +15,11 @@ import pytest
 from huggingface_hub import constants
 
 import streamconv
+from streamconv.errors import ResourceError, SourceChangedError, SourceError
 from streamconv.formats.detect import locate
+from streamconv.storage.remote.ranges import NoSuchFileError
 from streamconv.storage.remote.retries import asked_wait
-from tests.support.plain import command, contents, refused, write
+from tests.support.plain import command, contents, refusal, write
 from tests.support.servers import DownloadHub, FileServer, Server, with_the_older_client
 from tests.support.shards import interrupt_when_stalled, save_shards
 
@@ -92,7 +94,7 @@ def test_a_cdn_that_refuses_a_fresh_url_is_an_error(hub):
     def close(*_):
         hub.cdn.intercept = lambda _: (403, {})
 
-    with refused("refused it .HTTP 403") as caught:
+    with refusal(SourceError, "HTTP 403") as caught:
         streamconv.convert(REPOSITORY, "out", progress=close)
     assert "signature" not in str(caught.value)
 
@@ -141,7 +143,7 @@ def test_how_long_a_server_asks_us_to_wait(status, headers, seconds):
 
 def test_a_wait_of_hours_is_an_error(hub):
     hub.intercept = lambda _: (429, {"Retry-After": "7200"})
-    with refused("wait of 7,200 s"):
+    with refusal(SourceError, "7,200", "HTTP 429"):
         streamconv.plan(REPOSITORY)
     assert len(hub.requests) == 1
 
@@ -193,7 +195,7 @@ def test_a_client_that_was_given_to_huggingface_hub_carries_every_request(hub, v
 
 def test_a_malformed_token_stays_out_of_the_error(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\N{EM DASH}")
-    with refused("has a character that no token has") as caught:
+    with refusal(SourceError, "token", "character") as caught:
         streamconv.plan(REPOSITORY)
     assert TOKEN not in "".join(traceback.format_exception(caught.value))
 
@@ -214,7 +216,7 @@ def test_offline_mode_is_an_error_at_once_which_names_the_cached_copy(hub, monke
     snapshot = write(f"cache/models--owner--name/snapshots/{hub.COMMIT}/config.json", {}).parent
     monkeypatch.setattr(constants, "HF_HUB_CACHE", os.path.abspath("cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with refused(f"HF_HUB_OFFLINE is set.*{snapshot}"):
+    with refusal(SourceError, "HF_HUB_OFFLINE", snapshot):
         streamconv.plan(REPOSITORY)
     assert not hub.requests
 
@@ -231,7 +233,7 @@ def test_all_proxy_carries_every_request(hub):
 
 def test_an_unusable_proxy_is_an_error_with_advice(hub):
     done = command("plan", REPOSITORY, env={"ALL_PROXY": f"gopher://ann:hunter2@127.0.0.1:{hub.server_port}"})
-    assert (done.returncode, "Check ALL_PROXY" in done.stderr, "hunter2" in done.stderr) == (1, True, False)
+    assert (done.returncode, "ALL_PROXY" in done.stderr, "hunter2" in done.stderr) == (1, True, False)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +255,7 @@ def test_a_revision_may_have_slashes(hub, text, revision, name):
 
 def test_a_mirrors_refusal_of_a_longer_revision_does_not_hide_a_missing_file(hub):
     hub.intercept = lambda request: (403, {}) if request.route.endswith("absent.bin") else None
-    with refused("has no such file"):
+    with refusal(SourceError, "absent.bin", "file"):
         streamconv.plan(f"{REPOSITORY}@main/absent.bin")
 
 
@@ -261,7 +263,7 @@ def test_a_mirrors_refusal_of_a_longer_revision_does_not_hide_a_missing_file(hub
 @pytest.mark.parametrize("route", ["/api/", "/resolve/"])
 def test_a_private_or_gated_repository_is_reported_by_its_status(hub, route, status):
     hub.intercept = lambda request: (status, {}) if route in request.route else None
-    with refused(f"HTTP {status}.*hf auth login"):
+    with refusal(SourceError, f"HTTP {status}", "hf auth login"):
         streamconv.plan(f"{REPOSITORY}@main")
 
 
@@ -276,7 +278,7 @@ def test_a_private_or_gated_repository_is_reported_by_its_status(hub, route, sta
 )
 def test_the_hubs_reason_is_given_without_the_token(hub, route, status, said):
     hub.intercept = lambda request: (status, *said) if route in request.route else None
-    with refused(f"HTTP {status}: Gated for", streamconv.SourceError) as caught:
+    with refusal(SourceError, f"HTTP {status}", "Gated for") as caught:
         streamconv.plan(f"{REPOSITORY}@main")
     assert TOKEN not in "".join(traceback.format_exception(caught.value))
 
@@ -285,14 +287,14 @@ def test_the_hubs_reason_is_given_without_the_token(hub, route, status, said):
 def test_a_fault_of_the_client_library_is_reported_as_that_and_not_retried(hub, monkeypatch, error):
     send = Mock(side_effect=error)
     monkeypatch.setattr("streamconv.storage.remote.client._send", send)
-    with refused(f"{type(error).__name__}: {error}", streamconv.ResourceError):
+    with refusal(ResourceError, type(error).__name__, error):
         streamconv.plan(REPOSITORY)
     assert send.call_count == 1
 
 
 def test_a_client_library_that_cannot_be_imported_is_reported_as_that(monkeypatch):
     monkeypatch.setitem(sys.modules, "streamconv.storage.remote.hub", None)
-    with refused("ModuleNotFoundError", streamconv.ResourceError):
+    with refusal(ResourceError, "ModuleNotFoundError"):
         streamconv.plan(REPOSITORY)
 
 
@@ -319,35 +321,35 @@ def test_a_file_that_is_replaced_in_a_bucket_is_an_error(hub):
     file = (locate("hf://buckets/owner/name") / "model-00001-of-00003.safetensors").open()
     os.utime("shards/model-00001-of-00003.safetensors", (1, 1))
     hub.expire()
-    with pytest.raises(streamconv.SourceChangedError):
+    with pytest.raises(SourceChangedError):
         file.read(600, 9)
 
 
 @pytest.mark.parametrize(
-    ("address", "cause"),
+    ("address", "kind", "names"),
     [
-        ("owner", "names no"),
-        ("owner/name@main", "names no"),
-        ("owner/other", "HTTP 404"),
-        ("owner/name/absent.bin", "no such file"),
-        ("owner/name/link.safetensors", "symbolic link"),
+        ("owner", SourceError, ["hf://buckets/owner", "repository"]),
+        ("owner/name@main", SourceError, ["hf://buckets/owner", "repository"]),
+        ("owner/other", NoSuchFileError, ["HTTP 404"]),
+        ("owner/name/absent.bin", SourceError, ["absent.bin"]),
+        ("owner/name/link.safetensors", SourceError, ["symbolic link"]),
     ],
 )
-def test_what_is_refused_in_a_bucket(hub, address, cause):
+def test_what_is_refused_in_a_bucket(hub, address, kind, names):
     os.symlink("model-00001-of-00003.safetensors", "shards/link.safetensors")
-    with refused(cause, streamconv.SourceError):
+    with refusal(kind, *names):
         streamconv.plan(f"hf://buckets/{address}")
 
 
 def test_an_unknown_revision_is_named(hub):
-    with refused("@feature/c: the hub has no such revision"):
+    with refusal(SourceError, "@feature/c", "revision"):
         streamconv.plan(f"{REPOSITORY}@feature/c")
 
 
 def test_a_bare_name_suggests_the_scheme():
-    with refused("No such file.*write hf://owner/name-1.5B$", streamconv.SourceError):
+    with refusal(SourceError, "hf://owner/name-1.5B"):
         streamconv.plan("owner/name-1.5B")
-    with refused("No such file") as caught:
+    with refusal(SourceError, "run/model.bin") as caught:
         streamconv.plan("run/model.bin")
     assert "hf://" not in str(caught.value)
 
@@ -376,7 +378,7 @@ def test_a_run_in_the_same_process_resumes_after_ctrl_c(hub):
 
 def test_a_compressed_answer_is_refused(hub):
     hub.cdn.headers = {"Content-Encoding": "gzip,aws-chunked"}
-    with refused(r"sends it compressed \(gzip\)"):
+    with refusal(SourceError, "gzip"):
         streamconv.plan(REPOSITORY)
 
 

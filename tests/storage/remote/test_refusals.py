@@ -5,7 +5,9 @@ import os
 import pytest
 
 import streamconv
-from tests.support.plain import command, contents, refused, write
+from streamconv.errors import SourceError
+from streamconv.storage.remote.ranges import AccessDeniedError
+from tests.support.plain import command, contents, mentions, raised, refusal, write
 from tests.support.publishing import weights
 from tests.support.servers import FileServer, s3_environment
 from tests.support.shards import save_shards
@@ -28,7 +30,9 @@ def refusing(server, status, *names):
 def test_a_source_that_is_refused_is_not_called_empty(path, status):
     with FileServer(".") as server:
         refusing(server, status)
-        with refused(f"/{path}: the server refused .*HTTP {status}.*netrc", streamconv.SourceError):
+        with refusal(
+            AccessDeniedError if path.endswith(".safetensors") else SourceError, f"/{path}:", f"HTTP {status}", "netrc"
+        ):
             streamconv.convert(f"{server.url}/{path}", "out")
 
 
@@ -44,7 +48,7 @@ def test_a_source_that_is_refused_is_not_called_empty(path, status):
 def test_every_verb_reports_a_refused_folder(verb):
     with FileServer(".") as server:
         refusing(server, 403)
-        with pytest.raises(streamconv.SourceError, match="HTTP 403"):
+        with raised(SourceError, "HTTP 403"):
             verb(f"{server.url}/run/")
 
 
@@ -52,7 +56,7 @@ def test_a_refused_shard_is_not_only_called_missing():
     folder = save_shards(2, 2)
     with FileServer(".") as server:
         refusing(server, 403, "00002-of-00002.safetensors")
-        with refused("shards that are missing.*HTTP 403"):
+        with refusal(SourceError, "missing", "model-00002-of-00002.safetensors", "HTTP 403"):
             streamconv.plan(f"{server.url}/{folder}/")
 
 
@@ -70,14 +74,14 @@ def test_a_refused_listing_on_s3_is_not_a_missing_file(status):
     with FileServer(".") as server:
         server.intercept = lambda request: (status, {}) if "list-type" in request.path else None
         done = command("plan", "s3://bucket/run/", env=s3_environment(server.url))
-    assert (done.returncode, f"refused to list it (HTTP {status})" in done.stderr) == (1, True)
+    assert (done.returncode, mentions(done.stderr, "list", f"HTTP {status}")) == (1, True)
 
 
 def test_s3s_reason_is_given():
     with FileServer(".") as server:
         server.intercept = lambda _: (400, {}, "<Error><Code>ExpiredToken</Code><Message>Too old</Message></Error>")
         done = command("plan", "s3://bucket/run/", env=s3_environment(server.url))
-    assert (done.returncode, "ExpiredToken, Too old" in done.stderr) == (1, True)
+    assert (done.returncode, mentions(done.stderr, "ExpiredToken", "Too old")) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -96,4 +100,4 @@ def test_a_config_that_s3_has_and_refuses_is_not_left_out():
     with FileServer(".") as server:
         server.intercept = lambda request: (403, {}) if request.route.endswith("/config.json") else None
         done = command("convert", "s3://bucket/model.safetensors", "out", env=s3_environment(server.url))
-    assert ("config.json: the server refused it (HTTP 403)" in done.stderr, os.path.exists("out")) == (True, False)
+    assert (mentions(done.stderr, "config.json", "HTTP 403"), os.path.exists("out")) == (True, False)

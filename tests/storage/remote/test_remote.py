@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import SourceChangedError, SourceError
+from streamconv.storage.remote.ranges import NoSuchFileError
 from tests.support.distributed import save_dcp
 from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import command, contents, refused, write
+from tests.support.plain import command, contents, mentions, refusal, write
 from tests.support.servers import FileServer, s3_environment
 from tests.support.sources import FUSED_CONFIG, fused, hf_model, llmc_gpt2, meta
 
@@ -52,12 +54,16 @@ def test_a_plan_fetches_headers_and_a_conversion_fetches_once(tiny_tiles):
 
 
 @pytest.mark.parametrize(
-    ("fault", "name", "cause"),
-    [("whole", "model.bin", "ignores range"), ("busy", "model.bin", "7 tries.*503"), (None, "gone.bin", "404")],
+    ("fault", "name", "kind", "names"),
+    [
+        ("whole", "model.bin", SourceError, ["range requests"]),
+        ("busy", "model.bin", SourceError, ["7", "HTTP 503"]),
+        (None, "gone.bin", NoSuchFileError, ["404"]),
+    ],
 )
-def test_errors_keep_credentials_to_themselves(fault, name, cause):
+def test_errors_keep_credentials_to_themselves(fault, name, kind, names):
     llmc_gpt2()
-    with FileServer(".", lambda _: fault) as server, refused(cause, streamconv.SourceError) as caught:
+    with FileServer(".", lambda _: fault) as server, refusal(kind, *names) as caught:
         streamconv.convert(server.url.replace("//", "//ann:hunter2@") + f"/{name}?signature=hunter2", "out")
     assert "hunter2" not in "".join(traceback.format_exception(type(caught.value), caught.value, None))
     assert server.requests[0].headers["Authorization"].startswith("Basic")
@@ -76,7 +82,7 @@ def test_results_keep_credentials_to_themselves(tmp_path):
 
 def test_a_file_replaced_on_the_server_is_an_error():
     llmc_gpt2()
-    with FileServer(".") as server, refused("changed while", streamconv.SourceChangedError):
+    with FileServer(".") as server, refusal(SourceChangedError, "model.bin"):
         streamconv.convert(f"{server.url}/model.bin", "out", progress=lambda *_: os.utime("model.bin", (1, 1)))
 
 
@@ -109,7 +115,7 @@ def test_s3(s3):
     missing = command("plan", "s3://models/run/gone.bin")
     assert (done.returncode, done.stderr) == (0, "")
     assert contents() == contents("expected")
-    assert (missing.returncode, "does not exist" in missing.stderr) == (1, True)
+    assert (missing.returncode, mentions(missing.stderr, "HTTP 404")) == (1, True)
     assert any("HTTP_IF_MATCH" in request for request in s3)
     assert not any("HTTP_X_AMZ_REQUEST_PAYER" in request for request in s3)
 
@@ -137,7 +143,7 @@ def test_s3_over_a_bad_connection_without_listing_and_with_a_harmless_encoding()
 
 def test_without_a_validator_a_replaced_file_is_still_noticed():
     llmc_gpt2()
-    with FileServer(".", lambda _: "untagged") as server, refused("changed while"):
+    with FileServer(".", lambda _: "untagged") as server, refusal(SourceChangedError, "model.bin"):
         streamconv.convert(f"{server.url}/model.bin", "out", progress=lambda *_: llmc_gpt2("new").replace("model.bin"))
 
 

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoTokenizer
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.models import LinearGpt2, nanogpt_state
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, noted, refusal, write
 
 TEXT = 'The village lies at the foot of the mountains ,  where it\'s\n\tcalm . "Naïve" 山 🙂 '
 CHARACTERS = sorted(set(TEXT))
@@ -74,14 +75,14 @@ def test_one_of_another_size_is_left_out_and_gpt2s_does_not_replace_it(rows):
     save_meta()
     plan = streamconv.plan(save_run(rows=rows))
     assert plan.tokenizer is None
-    assert any("may be another run's" in note for note in plan.notes)
+    assert noted(plan.notes, "tokenizer", "meta.pkl", len(CHARACTERS), f"{rows:,}")
 
 
 @pytest.mark.parametrize("rows", [65, 50257])
 def test_its_absence_is_said(rows):
     plan = streamconv.plan(save_run(rows=rows, dataset="shakespeare_char"))
     assert plan.tokenizer is None
-    assert any("data/shakespeare_char/meta.pkl" in note for note in plan.notes)
+    assert noted(plan.notes, "tokenizer", "data/shakespeare_char/meta.pkl")
 
 
 def test_one_that_an_earlier_run_left_in_the_folder_does_not_win():
@@ -91,7 +92,7 @@ def test_one_that_an_earlier_run_left_in_the_folder_does_not_win():
     save_meta("out-poems/meta.pkl", CHARACTERS[::-1])
     plan = streamconv.plan("out-poems")
     assert plan.tokenizer is None
-    assert any("either may be this run's" in note for note in plan.notes)
+    assert noted(plan.notes, "tokenizer", "out-poems/meta.pkl", META)
 
 
 def test_one_that_gives_only_a_size_leaves_gpt2s():
@@ -142,7 +143,7 @@ def test_named_characters_outrank_the_runs_dataset():
 def test_words_are_not_taken_for_characters():
     save_meta(tokens=[*CHARACTERS[:-1], "the"])
     assert streamconv.plan(save_run()).tokenizer is None
-    with refused("not single characters"):
+    with refusal(ConfigError, "meta.pkl", "characters"):
         streamconv.plan("out-poems", tokenizer=META)
 
 
@@ -165,6 +166,6 @@ class MakesAFolder:
 def test_a_wrong_one_is_refused_and_never_run(content):
     write(META, content)
     save_run()
-    with refused("meta.pkl"):
+    with refusal(ConfigError, "meta.pkl"):
         streamconv.plan("out-poems", tokenizer=META)
     assert not Path("ran").exists()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tiktoken
 
-from tests.support.plain import write
+from tests.support.plain import noted, write
 from tests.support.tokenizer_oracle import (
     choose,
     describe,
@@ -29,7 +29,7 @@ def test_a_tiktoken_table_gives_its_own_ids_and_llama_3s_special_tokens():
     assert old.token_ids == {"bos_token_id": first, "eos_token_id": [first + 1, first + 9]}
     assert new.token_ids == {"bos_token_id": first, "eos_token_id": [first + 1, first + 8, first + 9]}
     assert choose(rows=rows, eos_token_id=first + 9).token_ids["eos_token_id"] == first + 9
-    assert "Llama 3's were assumed" in old.notes[0]
+    assert noted(old.notes, "tokenizer", "Llama 3", "special tokens")
 
     texts = varied_texts()
     original = tiktoken.Encoding("test", pat_str=LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens={})

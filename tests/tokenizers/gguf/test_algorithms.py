@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import LlamaTokenizer
 
 import streamconv
+from streamconv.errors import ConfigError
 from streamconv.tokenizers.formats.hf_json import spell_bytes
 from tests.support.gguf_files import keys_of
 from tests.support.gguf_tokenizers import (
@@ -30,7 +31,7 @@ from tests.support.gguf_tokenizers import (
     with_pieces,
 )
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import refused, slots, write
+from tests.support.plain import noted, refusal, slots, write
 from tests.support.tokenizer_oracle import corpus, describe, tiktoken_ranks, tiktoken_table
 
 SCORES = "tokenizer.ggml.scores"
@@ -44,11 +45,11 @@ def assert_same_ids(texts=TEXTS):
 def test_nfc_gets_a_note_and_any_other_normalizer_is_refused():
     tokenizer = byte_level(splitting(QWEN2))
     tokenizer.normalizer = normalizers.NFC()
-    assert "NFC" in to_gguf(saved(tokenizer))
+    assert noted(to_gguf(saved(tokenizer)), "tokenizer", "NFC")
     assert_same_ids([text for text in TEXTS if tokenizer.normalizer.normalize_str(text) == text])
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
     saved(tokenizer)
-    with refused("normalizes text by Lowercase"):
+    with refusal(ConfigError, "Lowercase"):
         to_gguf()
 
 
@@ -57,7 +58,7 @@ def test_a_prefix_space_is_refused_unless_the_class_or_the_user_removes_it():
     to_gguf(saved(tokenizer, settings=NAMED | {"tokenizer_class": "GPT2Tokenizer", "unk_token": None}))
     assert_same_ids()
     saved(tokenizer)
-    with refused("--set tokenizer_config.json:add_prefix_space=false"):
+    with refusal(ConfigError, "--set tokenizer_config.json:add_prefix_space=false"):
         to_gguf()
     to_gguf(set={"tokenizer_config.json:add_prefix_space": False})
 
@@ -66,7 +67,7 @@ def test_ignore_merges_matters_only_for_a_token_that_merging_does_not_make():
     to_gguf(saved(byte_level(splitting(QWEN2), ignore_merges=True)))
     assert_same_ids()
     edit_json("in/tokenizer.json", lambda content: content["model"]["merges"].pop())
-    with refused("ignore_merges differs"):
+    with refusal(ConfigError, "ignore_merges", "qwen2"):
         to_gguf()
 
 
@@ -126,7 +127,7 @@ def test_kimis_table_takes_its_pattern_from_its_code_and_its_special_tokens_from
     assert answer["stops"] == [401]
 
     write("in/kimi.py", f'pat_str = "|".join([\n{code.replace("{1,3}", "")}])\n')
-    with refused("tiktoken.model", streamconv.ConfigError):
+    with refusal(ConfigError, "tiktoken.model"):
         to_gguf()
 
 
@@ -149,7 +150,7 @@ def test_gemmas_runs_of_spaces_are_added_tokens_that_only_merging_gives():
     "options", [{}, {"add_dummy_prefix": False}, {"user_defined_symbols": ["\n", "1"]}, {"eos_id": -1}]
 )
 def test_sentencepiece(options):
-    assert "llama.cpp" not in to_gguf(with_pieces(**options))
+    assert not noted(to_gguf(with_pieces(**options)), "tokenizer", "llama.cpp")
     pieces = sentencepiece.SentencePieceProcessor("in/tokenizer.model")
     (answer,) = in_libllama("in.gguf")
     assert answer["ids"] == pieces.encode(TEXTS, add_bos=True)
@@ -158,33 +159,33 @@ def test_sentencepiece(options):
 
 
 def test_llama2cs_vocabularies_remove_extra_spaces_and_get_a_note():
-    assert "repeated spaces" in to_gguf(with_pieces(remove_extra_whitespaces=True))
+    assert noted(to_gguf(with_pieces(remove_extra_whitespaces=True)), "tokenizer", "repeated", "spaces")
     texts = [" ".join(text.replace("▁", "").split()) for text in TEXTS]
     pieces = sentencepiece.SentencePieceProcessor("in/tokenizer.model")
     assert in_libllama("in.gguf", texts=texts)[0]["ids"] == pieces.encode(texts, add_bos=True)
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
+    ("options", "names"),
     [
-        ({"byte_fallback": False}, "no byte fallback"),
-        ({"normalization_rule_name": "nmt_nfkc"}, "normalizes text by .*Precompiled"),
-        ({"model_type": "unigram"}, "its model is Unigram"),
-        ({"user_defined_symbols": ["cat"]}, "user-defined pieces differently: cat"),
+        ({"byte_fallback": False}, ["byte fallback"]),
+        ({"normalization_rule_name": "nmt_nfkc"}, ["Precompiled"]),
+        ({"model_type": "unigram"}, ["Unigram"]),
+        ({"user_defined_symbols": ["cat"]}, ["user-defined", "cat"]),
     ],
 )
-def test_sentencepiece_settings_that_llama_cpp_lacks(options, cause):
+def test_sentencepiece_settings_that_llama_cpp_lacks(options, names):
     with_pieces(**options)
-    with refused(cause):
+    with refusal(ConfigError, *names):
         to_gguf()
 
 
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
 def test_sentencepiece_from_tokenizer_json_alone(settings):
     LlamaTokenizer.from_pretrained(with_pieces("own"), add_bos_token=True, **settings).save_pretrained("in")
-    notes = to_gguf(tiny_model())
-    assert ("may add a space" in notes) == ("add_prefix_space" not in settings)
-    assert_same_ids(UNSPACED if "may add a space" in notes else TEXTS)
+    adds_spaces = bool(noted(to_gguf(tiny_model()), "tokenizer", "space", "special token"))
+    assert adds_spaces == ("add_prefix_space" not in settings)
+    assert_same_ids(UNSPACED if adds_spaces else TEXTS)
 
 
 def test_llama_2s_tokenizer_json_marks_spaces_by_its_normalizer():
@@ -192,7 +193,7 @@ def test_llama_2s_tokenizer_json_marks_spaces_by_its_normalizer():
     tokenizer = Tokenizer.from_file("own/tokenizer.json")
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer.pre_tokenizer = None
-    assert "llama.cpp" not in to_gguf(saved(tokenizer, settings=GENERIC | {"eos_token": "</s>"}))
+    assert not noted(to_gguf(saved(tokenizer, settings=GENERIC | {"eos_token": "</s>"})), "tokenizer", "llama.cpp")
     assert_same_ids([*TEXTS, "a</s>b <s> c"])
 
 
@@ -200,10 +201,10 @@ def test_a_word_that_was_added_to_sentencepiece_is_refused_and_markup_gets_a_not
     tokenizer = LlamaTokenizer.from_pretrained(with_pieces("own"))
     tokenizer.add_tokens(["<tool>"])
     tokenizer.save_pretrained("in")
-    assert "may add a space" in to_gguf(tiny_model())
+    assert noted(to_gguf(tiny_model()), "tokenizer", "space", "special token")
     tokenizer.add_tokens(["streamy"])
     tokenizer.save_pretrained("in")
-    with refused("user-defined pieces differently: streamy"):
+    with refusal(ConfigError, "user-defined", "streamy"):
         to_gguf()
 
 
@@ -234,7 +235,7 @@ def test_metaspace_bpe_that_the_tokenizers_package_trained():
     to_gguf()
     assert_same_ids(UNSPACED)
     edit_json("in/tokenizer.json", lambda content: content["model"]["merges"].pop())
-    with refused("tokens that no merge makes"):
+    with refusal(ConfigError, "merge", "本語"):
         to_gguf()
 
 
@@ -243,7 +244,7 @@ def test_characters_have_their_ids_and_no_stop():
     characters = sorted(set(texts[0]))
     write("meta.pkl", pickle.dumps({"stoi": {character: n for n, character in enumerate(characters)}}))
     notes = to_gguf(tiny_model(rows=len(characters), eos_token_id=2), tokenizer="meta.pkl")
-    assert "only with the vocabulary's characters" in notes
+    assert noted(notes, "tokenizer", "characters", "RAM")
     ids = [list(map(characters.index, text)) for text in texts]
     assert in_libllama("in.gguf", texts=texts) == [{"ids": ids, "decoded": texts, "stops": []}]
     assert in_libllama("in.gguf", texts=["a#a"])[0]["decoded"] == ["a a"]
@@ -254,10 +255,10 @@ def test_characters_have_their_ids_and_no_stop():
 
 def test_other_models_are_refused():
     bare_tokenizer(f"{tiny_model(rows=100)}/tokenizer.json")
-    with refused("its model is Unigram"):
+    with refusal(ConfigError, "Unigram"):
         to_gguf()
     saved(Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1}, unk_token="[UNK]")), settings=GENERIC)
-    with refused("its model is WordPiece"):
+    with refusal(ConfigError, "WordPiece"):
         to_gguf()
 
 

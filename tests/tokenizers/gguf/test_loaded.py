@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import processors
 
+from streamconv.errors import ConfigError
 from streamconv.tokenizers import search
 from streamconv.tokenizers.gguf.loaded import LoadedTokenizer
 from streamconv.tokenizers.write import TokenizedModel, plan_output
@@ -18,7 +19,7 @@ from tests.support.gguf_tokenizers import (
     to_gguf,
     with_pieces,
 )
-from tests.support.plain import refused, write
+from tests.support.plain import noted, refusal, write
 from tests.support.tokenizer_oracle import describe, in_both_versions
 
 WITH_ADDED = [*TEXTS[:20], "a<tool>b <|more|> the<|turn|>", "<|begin|><|stop|> [PAD]"]
@@ -41,14 +42,14 @@ def test_the_post_processor_decides_on_bos_and_eos():
 
 def test_a_flag_that_only_transformers_4_follows_gets_a_note_whose_option_works():
     saved(byte_level(), settings=NAMED | {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True})
-    assert "--set tokenizer_config.json:add_bos_token=true" in to_gguf()
-    assert "disagree" not in to_gguf(set={"tokenizer_config.json:add_bos_token": True})
+    assert noted(to_gguf(), "tokenizer", "--set tokenizer_config.json:add_bos_token=true")
+    assert not noted(to_gguf(set={"tokenizer_config.json:add_bos_token": True}), "tokenizer", "add_bos_token")
     assert in_libllama("in.gguf", texts=[""])[0]["ids"] == [[400]]
 
 
 def test_two_tokens_before_a_text_are_refused():
     saved(byte_level(framing="<|begin|> <|turn|> $A"))
-    with refused("more than one token"):
+    with refusal(ConfigError, "post-processor"):
         to_gguf()
 
 
@@ -60,19 +61,21 @@ def test_added_tokens_in_each_of_their_homes():
     saved(byte_level(), "gap")
     edit_json("gap/tokenizer.json", lambda content: content["added_tokens"][-1].update(id=410))
     for folder in ("decoder", "file", "roles", "gap"):
-        assert ("not their file's: <|turn|>" in to_gguf(folder)) == (folder == "gap")
+        assert bool(noted(to_gguf(folder), "tokenizer", "ids", "<|turn|>")) == (folder == "gap")
         assert in_libllama(f"{folder}.gguf", texts=WITH_ADDED)[0]["ids"] == describe(folder, WITH_ADDED)["ids"], folder
     assert keys_of("decoder.gguf")["tokenizer.ggml.token_type"][399:406] == [1, 3, 3, 3, 4, 3, 5]
 
 
 def test_a_token_that_only_the_config_renames_is_refused():
     saved(byte_level(), settings=NAMED | {"added_tokens_decoder": {"402": {"content": "<|new|>"}}}, rows=403)
-    with refused("the id 402, but transformers gives it 403"):
+    with refusal(ConfigError, "<|new|>", "402", "403"):
         to_gguf()
 
 
 def test_a_pad_token_past_the_embedding_is_left_out():
-    assert "<|turn|>" in to_gguf(saved(byte_level(), settings=NAMED | {"pad_token": "<|turn|>"}, rows=402))
+    assert noted(
+        to_gguf(saved(byte_level(), settings=NAMED | {"pad_token": "<|turn|>"}, rows=402)), "tokenizer", "<|turn|>"
+    )
     keys = keys_of("in.gguf")
     assert len(keys["tokenizer.ggml.tokens"]) == 402
     assert "tokenizer.ggml.padding_token_id" not in keys
@@ -91,7 +94,7 @@ def test_a_pad_token_past_the_embedding_is_left_out():
 )
 def test_malformed_files_are_refused(name, change):
     edit_json(f"{saved(byte_level())}/{name}", lambda content: content.update(change))
-    with refused("in/tokenizer"):
+    with refusal(ConfigError, "in/tokenizer"):
         to_gguf()
 
 

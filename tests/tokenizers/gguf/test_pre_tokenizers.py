@@ -5,10 +5,11 @@ from tokenizers import pre_tokenizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence
 
 import streamconv
+from streamconv.errors import ConfigError
 from streamconv.tokenizers.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.gguf_files import keys_of
 from tests.support.gguf_tokenizers import LLAMA3, QWEN2, TEXTS, byte_level, in_libllama, saved, splitting, to_gguf
-from tests.support.plain import refused
+from tests.support.plain import noted, refusal
 from tests.support.tokenizer_oracle import describe
 
 PRE = "tokenizer.ggml.pre"
@@ -22,7 +23,7 @@ def test_llama_cpp_splits_as_each_row_says_and_the_file_reads_back():
     for pre in written:
         notes = to_gguf(saved(byte_level(splitting(*pre.patterns), ignore_merges=pre.ignores_merges), pre.name))
         assert keys_of(f"{pre.name}.gguf")[PRE] == pre.name
-        assert ("combining marks" in notes) == pre.guesses_case
+        assert bool(noted(notes, "tokenizer", "combining marks")) == pre.guesses_case
         streamconv.convert(f"{pre.name}.gguf", f"{pre.name}-back")
     for pre, answer in zip(written, in_libllama(*(f"{pre.name}.gguf" for pre in written)), strict=True):
         expected = describe(pre.name, TEXTS)["ids"]
@@ -49,17 +50,17 @@ def test_other_spellings(steps, name):
 
 
 @pytest.mark.parametrize(
-    ("steps", "cause"),
+    ("steps", "names"),
     [
-        (splitting(LLAMA3.replace("{1,3}", "{1,2}")), r"splits by .*\{1,2\}"),
-        (splitting(), "splits by nothing"),
-        (splitting(LLAMA3, behavior="merged_with_next"), "Split MergedWithNext step"),
-        (Sequence([Digits(), ByteLevel(add_prefix_space=False)]), "Digits step"),
-        (Sequence([ByteLevel(add_prefix_space=False), pre_tokenizers.Punctuation()]), "Punctuation step after"),
-        (pre_tokenizers.Whitespace(), "Whitespace pre-tokenizer"),
+        (splitting(LLAMA3.replace("{1,3}", "{1,2}")), ["{1,2}"]),
+        (splitting(), ["pre-tokenizer", "nothing"]),
+        (splitting(LLAMA3, behavior="merged_with_next"), ["MergedWithNext"]),
+        (Sequence([Digits(), ByteLevel(add_prefix_space=False)]), ["Digits"]),
+        (Sequence([ByteLevel(add_prefix_space=False), pre_tokenizers.Punctuation()]), ["Punctuation"]),
+        (pre_tokenizers.Whitespace(), ["Whitespace"]),
     ],
 )
-def test_one_that_llama_cpp_lacks_is_refused(steps, cause):
+def test_one_that_llama_cpp_lacks_is_refused(steps, names):
     saved(byte_level(steps))
-    with refused(f"{cause}.*Name a folder"):
+    with refusal(ConfigError, *names):
         to_gguf()

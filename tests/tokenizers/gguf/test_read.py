@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.gguf_files import keys_of, rewritten
 from tests.support.gguf_tokenizers import (
     LLAMA3,
@@ -21,7 +22,7 @@ from tests.support.gguf_tokenizers import (
     to_gguf,
     with_pieces,
 )
-from tests.support.plain import refused
+from tests.support.plain import noted, refusal
 from tests.support.tokenizer_oracle import describe, in_both_versions
 
 KEY = "tokenizer.ggml."
@@ -32,7 +33,7 @@ def changed(**keys):
 
 
 def notes_of(source, **options):
-    return " ".join(streamconv.convert(source, "out", overwrite=True, **options).plan.notes)
+    return streamconv.convert(source, "out", overwrite=True, **options).plan.notes
 
 
 def test_transformers_4_and_5_give_llama_cpps_ids():
@@ -76,27 +77,27 @@ def test_runs_of_spaces_with_one_score_as_in_mistral():
 
 def test_scores_that_llama_cpps_converter_lost_come_from_the_ids():
     to_gguf(with_pieces())
-    assert "one score for all" in notes_of(changed(scores=[-1000.0] * ROWS))
+    assert noted(notes_of(changed(scores=[-1000.0] * ROWS)), "tokenizer", "score")
     pieces = sentencepiece.SentencePieceProcessor("in/tokenizer.model")
     assert describe("out", TEXTS)["ids"] == pieces.encode(TEXTS, add_bos=True)
 
 
 @pytest.mark.parametrize(
-    ("keys", "cause"),
+    ("keys", "names"),
     [
-        ({"pre": "falcon"}, "pre is 'falcon'"),
-        ({"pre": None}, "pre is 'default'"),
-        ({"model": "t5"}, "model is 't5'"),
-        ({"model": "rwkv"}, "not single characters"),
+        ({"pre": "falcon"}, ["ggml.pre", "falcon"]),
+        ({"pre": None}, ["ggml.pre", "default"]),
+        ({"model": "t5"}, ["ggml.model", "t5"]),
+        ({"model": "rwkv"}, ["ggml.model", "rwkv", "characters"]),
     ],
 )
-def test_one_that_cannot_be_rebuilt_is_left_out_or_refused(keys, cause):
+def test_one_that_cannot_be_rebuilt_is_left_out_or_refused(keys, names):
     to_gguf(saved(byte_level()))
-    assert cause in notes_of(changed(**keys))
+    assert noted(notes_of(changed(**keys)), "tokenizer", *names)
     assert not [name for name in os.listdir("out") if "token" in name]
-    with refused(cause):
+    with refusal(ConfigError, *names):
         streamconv.sample("changed.gguf")
-    with refused(cause):
+    with refusal(ConfigError, *names):
         streamconv.convert("in", "other", tokenizer="changed.gguf")
 
 
@@ -108,8 +109,8 @@ def test_files_in_its_folder_are_never_taken():
         os.remove(f"elsewhere/{name}")
     notes_of("elsewhere/in.gguf")
     assert describe("out", TEXTS)["ids"] == describe("in", TEXTS)["ids"]
-    assert "No tokenizer" in notes_of("elsewhere/bare.gguf")
-    with refused("has no tokenizer"):
+    assert noted(notes_of("elsewhere/bare.gguf"), "tokenizer", "bare.gguf", "--tokenizer")
+    with refusal(ConfigError, "bare.gguf", "--tokenizer"):
         streamconv.sample("elsewhere/bare.gguf")
 
 
@@ -123,25 +124,25 @@ def test_sample_runs_it_and_another_model_can_name_it():
 
 
 @pytest.mark.parametrize(
-    ("keys", "cause"),
+    ("keys", "names"),
     [
-        ({"tokens": [1] * ROWS}, "tokens is missing, or is not an array"),
-        ({"tokens": ["a"] * ROWS}, "lists the token 'a' twice"),
-        ({"token_type": [1, 1]}, "has 2 items for 420 tokens"),
-        ({"merges": None}, "merges is missing"),
-        ({"merges": ["no such"]}, "merges 'no' and 'such'"),
-        ({"merges": ["a"]}, "merges 'a' and ''"),
-        ({"pre": 3}, "pre is not a string"),
-        ({"add_bos_token": "yes"}, "is not true or false"),
-        ({"add_bos_token": True, "bos_token_id": 9999}, "names none"),
-        ({"model": "llama"}, "scores is missing"),
-        ({"model": "llama", "scores": [float("nan")] * ROWS}, "not finite"),
+        ({"tokens": [1] * ROWS}, ["ggml.tokens", "array"]),
+        ({"tokens": ["a"] * ROWS}, ["'a'", "twice"]),
+        ({"token_type": [1, 1]}, ["token_type", "2", "420"]),
+        ({"merges": None}, ["ggml.merges"]),
+        ({"merges": ["no such"]}, ["'no'", "'such'"]),
+        ({"merges": ["a"]}, ["'a'", "''"]),
+        ({"pre": 3}, ["ggml.pre", "string"]),
+        ({"add_bos_token": "yes"}, ["ggml.add_bos_token"]),
+        ({"add_bos_token": True, "bos_token_id": 9999}, ["ggml.bos_token_id"]),
+        ({"model": "llama"}, ["ggml.scores"]),
+        ({"model": "llama", "scores": [float("nan")] * ROWS}, ["score", "finite"]),
     ],
 )
-def test_damaged_keys_are_named(keys, cause):
+def test_damaged_keys_are_named(keys, names):
     to_gguf(saved(byte_level()))
     changed(**keys)
-    with refused(cause):
+    with refusal(ConfigError, *names):
         notes_of("changed.gguf")
     notes_of("changed.gguf", tokenizer="in")
 
@@ -149,5 +150,5 @@ def test_damaged_keys_are_named(keys, cause):
 def test_a_templates_name_cannot_leave_the_folder():
     to_gguf(saved(byte_level(), settings=NAMED))
     rewritten("in.gguf", "changed.gguf", {"tokenizer.chat_template.../../x": "text"})
-    with refused("cannot be the name"):
+    with refusal(ConfigError, "../../x", "chat template"):
         notes_of("changed.gguf")

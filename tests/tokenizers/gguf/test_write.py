@@ -2,9 +2,10 @@
 
 from tokenizers import AddedToken
 
+from streamconv.errors import ConfigError
 from tests.support.gguf_files import keys_of
 from tests.support.gguf_tokenizers import GENERIC, NAMED, TEXTS, byte_level, edit_json, in_libllama, saved, to_gguf
-from tests.support.plain import refused, write
+from tests.support.plain import noted, refusal, write
 from tests.support.tokenizer_oracle import describe
 
 
@@ -24,10 +25,10 @@ def test_a_gap_among_the_ids_and_the_spare_rows_get_placeholders():
 def test_it_stops_where_the_generation_config_does():
     saved(byte_level(special=["<|begin|>", "<|stop|>", "<|a|>", "<|im_end|>", "<|b|>", "<|c|>"]))
     write("in/generation_config.json", {"eos_token_id": [401, 402, 403, 7]})
-    assert "does not stop" not in to_gguf()
+    assert not noted(to_gguf(), "tokenizer", "stop")
     assert stops() == [7, 401, 402, 403]
     write("in/generation_config.json", {"eos_token_id": [402, 404, 405]})
-    assert "does not stop at <|c|>" in to_gguf()
+    assert noted(to_gguf(), "tokenizer", "stop", "<|c|>")
     to_gguf(set={"eos_token_id": 9})
     assert stops() == [9, 403]
 
@@ -43,13 +44,13 @@ def test_a_configs_default_id_does_not_stop_it_at_an_ordinary_token():
 def test_a_token_that_strips_is_refused_if_prompts_have_it():
     tokenizer = byte_level()
     tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
-    assert "keeps the spaces around <mask>" in to_gguf(saved(tokenizer))
+    assert noted(to_gguf(saved(tokenizer)), "tokenizer", "spaces", "<mask>")
     saved(tokenizer, settings=NAMED | {"chat_template": "{{ '<mask>' }}"})
-    with refused("lstrip, rstrip or single_word is set for <mask>"):
+    with refusal(ConfigError, "lstrip", "<mask>"):
         to_gguf()
 
 
 def test_an_ordinary_token_that_llama_cpp_stops_at_gets_a_note():
     saved(byte_level(special=[]), settings=GENERIC | {"eos_token": None})
     edit_json("in/tokenizer.json", lambda content: content["model"]["vocab"].update({"</s>": 400}))
-    assert "ordinary text </s>" in to_gguf()
+    assert noted(to_gguf(), "tokenizer", "stop", "</s>")

@@ -8,10 +8,12 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.engine.ledger import ChecksumError
+from streamconv.errors import DataError, MismatchError, ReadOptionError, SourceError
 from tests.support import classes
 from tests.support.bitsandbytes import eight_bits, four_bits, quantized_model
 from tests.support.outputs import assert_same_bits, load, tensors
-from tests.support.plain import document, flip, refused, write
+from tests.support.plain import document, flip, refusal, write
 from tests.support.quantizers import save_quantized
 from tests.support.servers import FileServer
 
@@ -78,7 +80,7 @@ def test_a_models_own_code_shows_whether_it_has_conv1d(layer):
     quantized = {name: nested(name=name) for name in ("h.0.c_attn.weight", "h.0.c_fc.weight")}
     saved = {key: tensor for each, _ in quantized.values() for key, tensor in each.items()}
     save_quantized(saved, SETTINGS, model_type="own", auto_map={"AutoModelForCausalLM": "modeling.Own"})
-    with refused("auto_map", streamconv.SourceError):
+    with refusal(SourceError, "auto_map"):
         streamconv.convert("in", "out", dtype="bf16")
     Path("in/modeling.py").write_text(f"self.c_attn = {layer}(24, 40)\nself.c_fc = {layer}(24, 40)\n")
     streamconv.convert("in", "out", dtype="bf16")
@@ -118,7 +120,7 @@ def test_skipped_modules_stay_and_a_head_may_be_quantized():
     assert_computes_as(model)
 
     write("in/config.json", document("in/config.json") | {"tie_word_embeddings": True})
-    with refused("tie_word_embeddings=false", streamconv.DataError):
+    with refusal(DataError, "tie_word_embeddings=false"):
         streamconv.convert("in", "tied", dtype="fp32")
     streamconv.convert("in", "untied", dtype="fp32", set={"tie_word_embeddings": False})
     assert_same_bits(tensors("untied"), tensors())
@@ -134,7 +136,7 @@ def test_the_tensors_decide_whatever_the_config_says(settings):
 
 def test_labelled_codes_are_not_copied_under_a_config_that_calls_them_plain():
     torch.save(quantized_model(LLAMA, "labelled").state_dict(), "model.pt")
-    with refused("quantization_config"):
+    with refusal(MismatchError, "quantization_config"):
         streamconv.convert("model.pt", "out", config="plain/config.json")
 
 
@@ -144,7 +146,7 @@ def test_a_state_dict_goes_to_another_layout_and_is_compared():
     streamconv.convert("model.pt", "out", dtype="fp32", config="plain/config.json")
     assert_computes_as(model)
     assert streamconv.diff("in", "out").same
-    with refused("--dtype") as caught:
+    with refusal(ReadOptionError, "--dtype") as caught:
         streamconv.convert("in", "lit", to="litgpt")
     assert caught.value.arguments == ["--dtype", "bf16"]
     streamconv.convert("in", "lit", to="litgpt", dtype="fp32")
@@ -154,7 +156,7 @@ def test_a_state_dict_goes_to_another_layout_and_is_compared():
 def test_a_quant_state_is_under_its_zips_checksum():
     torch.save(nested()[0], "model.pt")
     flip("model.pt", Path("model.pt").read_bytes().index(b'"nested_offset": ') + 20)
-    with refused("CRC|checksum"):
+    with refusal(ChecksumError, "model.pt"):
         streamconv.convert("model.pt", "out", dtype="bf16")
 
 
@@ -164,7 +166,7 @@ def test_a_state_dict_of_older_releases_names_its_order():
     streamconv.convert("model.pt", "out", dtype="fp32")
     assert_same_bits(tensors(), {"x.weight": values})
     torch.save(saved | {"x.weight_format": "col_turing"}, "model.pt")
-    with refused("x.weight_format", streamconv.MismatchError):
+    with refusal(MismatchError, "x.weight_format"):
         streamconv.convert("model.pt", "tiled", dtype="fp32")
 
 
@@ -187,7 +189,7 @@ def test_a_missing_tensor_is_refused_by_name(pattern, label):
     saved = nested(quant_storage=label)[0] | {"norm": torch.ones(3)}
     gone = [name for name in saved if Path(name).match(pattern)]
     save_quantized({name: saved[name] for name in saved if name not in gone}, SETTINGS)
-    with refused("missing: x.weight", streamconv.MismatchError) as caught:
+    with refusal(MismatchError, "missing", "x.weight") as caught:
         streamconv.convert("in", "out", dtype="bf16")
     assert list(caught.value.report.missing) in (gone, ["x.weight.quant_state.bitsandbytes__*"])
 
@@ -214,7 +216,7 @@ def test_a_missing_tensor_is_refused_by_name(pattern, label):
 def test_a_damaged_tensor_is_refused_by_name(damage, name):
     saved = nested()[0]
     save_quantized(saved | {key: tensor.clone() for key, tensor in damage(saved).items()}, SETTINGS)
-    with refused(name, streamconv.MismatchError) as caught:
+    with refusal(MismatchError, name) as caught:
         streamconv.plan("in", dtype="bf16")
     report = caught.value.report
     assert [*report.missing, *report.unreadable, *report.wrong_shape, *report.unexpected] == [name]
@@ -222,7 +224,7 @@ def test_a_damaged_tensor_is_refused_by_name(damage, name):
 
 def test_a_scale_that_is_nan_stops_the_run():
     save_quantized(nested()[0] | {"x.weight.nested_absmax": torch.tensor([torch.nan])}, SETTINGS)
-    with refused("x.weight", streamconv.DataError):
+    with refusal(DataError, "x.weight"):
         streamconv.convert("in", "out", dtype="bf16")
 
 
@@ -235,7 +237,7 @@ def test_dropping_a_weight_drops_its_companions():
 
 def test_a_weight_is_not_copied_without_its_companions():
     save_quantized(nested()[0], SETTINGS)
-    with refused("x.weight.absmax", streamconv.MismatchError):
+    with refusal(MismatchError, "x.weight.absmax"):
         streamconv.convert("in", "out", drop="*.absmax")
 
 
@@ -264,7 +266,7 @@ def test_remote_layers_that_differ_are_read_or_refused():
         assert_same_bits(tensors(), expected)
 
         expected = save_layers([(8, 16)] * 3 + [(16, 8), (8, 16)])
-        with refused("layers.3.fc.weight", streamconv.DataError):
+        with refusal(DataError, "layers.3.fc.weight"):
             streamconv.convert(f"{server.url}/model.safetensors", "odd", dtype="bf16")
     streamconv.convert("model.safetensors", "odd", dtype="bf16")
     assert_same_bits(tensors("odd"), expected)

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.errors import ReadOptionError
+from streamconv.errors import DataError, MismatchError, ReadOptionError
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 from tests.support.quantizers import fp8_folder, save_quantized
 from tests.support.sources import hf_folder
 
@@ -32,7 +32,7 @@ def test_fp8_can_be_transposed_as_it_is_dequantized():
     write("mine.toml", '[tensors]\n"x.weight" = { name = "y", transpose = true }')
     streamconv.convert("in", "out", dtype="bf16", from_="mine.toml")
     assert torch.equal(tensors()["y"], expected.T.bfloat16())
-    with refused("quantized"):
+    with refusal(ReadOptionError, "quantized"):
         streamconv.convert("in", "other", from_="mine.toml")
 
 
@@ -49,25 +49,25 @@ def test_other_schemes_refuse_a_cast_or_a_layout(change, config, tmp_path):
     fp8_folder(quant_method="gptq")
     if config == "none":
         (tmp_path / "in/config.json").unlink()
-    with refused("quantized"):
+    with refusal(ReadOptionError, "quantized"):
         streamconv.convert("in", "out", **change)
 
 
 def test_fp8_needs_every_scale_in_the_configs_block_size():
     fp8_folder(weight_block_size=[128, 128])
-    with refused("wrong shape: x.weight_scale_inv"):
+    with refusal(MismatchError, "wrong shape", "x.weight_scale_inv"):
         streamconv.convert("in", "out", dtype="bf16")
-    with refused("missing: x.weight_scale_inv"):
+    with refusal(MismatchError, "missing", "x.weight_scale_inv"):
         streamconv.convert("in", "out", dtype="bf16", drop="*_scale_inv")
 
 
 def test_scales_that_are_out_of_sight_still_forbid_a_cast(tmp_path):
     fp8_folder()
     (tmp_path / "in/config.json").unlink()
-    with refused("quantized"):
+    with refusal(ReadOptionError, "quantized"):
         streamconv.convert("in", "out", dtype="bf16", drop="*_scale_inv")
     (tmp_path / "in/a.safetensors").rename("model-00001-of-00002.safetensors")
-    with refused("quantized"):
+    with refusal(ReadOptionError, "quantized"):
         streamconv.convert("model-00001-of-00002.safetensors", "out", dtype="bf16")
 
 
@@ -90,7 +90,7 @@ def test_a_tied_fp8_head_is_compared_with_its_scales(no_mmap):
     assert torch.equal(tensors()["model.embed_tokens.weight"], expected)
     assert "lm_head.weight" not in tensors()
     fp8_llama(head=2)
-    with refused("they differ"):
+    with refusal(DataError, "lm_head.weight", "tied"):
         streamconv.convert("hf", "other", dtype="fp32", no_mmap=no_mmap)
 
 
@@ -111,7 +111,7 @@ def test_a_computed_tensor_goes_through_a_layout(tiny_tiles):
 def test_a_product_may_not_become_infinite():
     fp8_folder()
     save_file({"x.weight_scale_inv": torch.full((2, 5), 1e5)}, "in/b.safetensors")
-    with refused("x.weight holds .* infinite in float16", streamconv.DataError):
+    with refusal(DataError, "x.weight", "-112500", "float16"):
         streamconv.convert("in", "out", dtype="fp16")
 
 
@@ -148,7 +148,7 @@ def mimo(model_type="mimo_v2", **projections):
 )
 def test_mimos_blocks_for_each_shard_are_copied_but_not_dequantized(model_type, projections):
     state = mimo(model_type, **projections)
-    with refused("MiMo-V2", ReadOptionError):
+    with refusal(ReadOptionError, "MiMo-V2"):
         streamconv.convert("in", "out", dtype="bf16")
     streamconv.convert("in", "out")
     assert_same_bits(tensors(), state)

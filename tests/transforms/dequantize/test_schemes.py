@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 import streamconv
 from streamconv.cli import as_data
 from streamconv.core.ops import dequantize_kernels
+from streamconv.errors import DataError, MismatchError, ReadOptionError
 from streamconv.publishing.journal import fingerprint
 from tests.support.outputs import assert_logits, assert_same_bits, load, tensors
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, mentions, refusal, write
 from tests.support.publishing import interrupt
 from tests.support.quantizers import compressed, fp8, integers, mxfp4, named, nvfp4, save_quantized
 from tests.support.servers import FileServer
@@ -149,7 +150,7 @@ def test_groups_of_minus_one_are_in_plain_order_and_others_must_exist():
     streamconv.convert("in", "out", dtype="bf16")
     assert_one(quantized)
     save_one(quantized, {"x.weight_g_idx": torch.full((192,), 6, dtype=torch.int32)})
-    with refused("weight_g_idx names a group", streamconv.DataError):
+    with refusal(DataError, "weight_g_idx", "6"):
         streamconv.convert("in", "other", dtype="bf16")
 
 
@@ -181,7 +182,7 @@ def test_modelopts_own_file_is_read_and_copied_only_with_the_codes():
     streamconv.convert("in", "out", dtype="bf16")
     assert_one(quantized)
     assert not Path("out/hf_quant_config.json").exists()
-    assert "dequantized from modelopt" in streamconv.plan("in", dtype="bf16").result
+    assert any(mentions(line, "dequantized", "modelopt") for line in streamconv.plan("in", dtype="bf16").result)
     assert "dequantized" not in str(streamconv.convert("in", "copy").plan.result)
     assert_same_bits(tensors("copy"), tensors("in"))
     assert document("copy/hf_quant_config.json") == document("in/hf_quant_config.json")
@@ -200,8 +201,9 @@ def test_modelopts_own_file_is_read_and_copied_only_with_the_codes():
 )
 def test_a_missing_companion_is_named(form, lost):
     save_one(FORMS[form](), without=[lost])
-    with refused(f"missing: {lost}\n"):
+    with refusal(MismatchError) as caught:
         streamconv.convert("in", "out", dtype="bf16")
+    assert lost in caught.value.report.missing
 
 
 @pytest.mark.parametrize(
@@ -222,20 +224,21 @@ def test_a_missing_companion_is_named(form, lost):
 )
 def test_a_tensor_that_does_not_fit_is_named(name, tensor):
     save_one(integers(EVEN), {name: tensor})
-    with refused(f"(unexpected|wrong shape): {name}:"):
+    with refusal(MismatchError) as caught:
         streamconv.convert("in", "out", dtype="bf16")
+    assert name in caught.value.report.unexpected | caught.value.report.wrong_shape
 
 
 def test_shapes_that_two_forms_fit_are_refused():
     save_one(fp8((3, 8, 8), ROW, by_modelopt("FP8_PER_CHANNEL_PER_TOKEN"), scales_shape=(3, 8)))
-    with refused("more than one way"):
+    with refusal(MismatchError, "wrong shape", "x.weight_scale", "[3, 8, 8]"):
         streamconv.convert("in", "out", dtype="bf16")
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 def test_codes_under_an_unknown_name_do_not_pass_for_a_table(dtype):
     save_one(integers(EVEN), {"y.w13": torch.ones(4, 4, dtype=dtype), "y.w13_scales": torch.ones(4)})
-    with refused("missing: y.w13_scale"):
+    with refusal(MismatchError, "missing", "y.w13_scale"):
         streamconv.convert("in", "out", dtype="bf16")
 
 
@@ -250,18 +253,18 @@ def test_scales_that_may_be_swizzled_are_refused():
     quantized = nvfp4((128, 64), "modelopt")
     write("in/config.json", {"_class_name": "X", "quantization_config": quantized.settings})
     save_file(named("x", quantized), "in/diffusion_pytorch_model.safetensors", {"quantization_config": "{}"})
-    with refused("swizzled"):
+    with refusal(ReadOptionError, "swizzled"):
         streamconv.convert("in", "out", dtype="bf16")
 
 
 def test_three_bits_that_may_be_packed_ten_to_a_word_are_refused():
     save_one(integers((4, 20), 3, ROW))
-    with refused("wrong shape: x.weight_scale"):
+    with refusal(MismatchError, "wrong shape", "x.weight_scale"):
         streamconv.convert("in", "out", dtype="bf16")
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
+    ("changes", "named"),
     [
         *(({"quant_method": method}, method) for method in ("gptq", "awq", "hqq", "quark")),
         ({"quant_method": None, "bits": 4, "group_size": 64}, "mlx"),
@@ -269,15 +272,15 @@ def test_three_bits_that_may_be_packed_ten_to_a_word_are_refused():
         ({"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ({"format": "marlin-24"}, "marlin-24"),
-        (compressed("pack", (1, 32), num_bits=6, type="float"), "float in 6 bits"),
+        (compressed("pack", (1, 32), num_bits=6, type="float"), "6"),
         ({"config_groups": {"group_0": {"weights": {"num_bits": "four"}}}}, "num_bits"),
         (by_fp8([0, 128]), "weight_block_size"),
     ],
 )
-def test_other_schemes_are_refused_by_name_and_still_copied(changes, cause):
+def test_other_schemes_are_refused_by_name_and_still_copied(changes, named):
     quantized = integers(EVEN)
     save_one(quantized._replace(settings=quantized.settings | changes))
-    with refused(f"cannot dequantize.*{cause}"):
+    with refusal(ReadOptionError, "dequantize", named):
         streamconv.convert("in", "out", dtype="bf16")
     streamconv.convert("in", "out")
     assert_same_bits(tensors(), tensors("in"))
@@ -303,7 +306,7 @@ def test_a_dequantized_model_goes_to_a_layout_and_into_a_module():
         streamconv.convert("in", to + "-ours", dtype="bf16", to=to)
         streamconv.convert("hf", to + "-theirs", dtype="bf16", to=to)
         assert_same_bits(tensors(to + "-ours"), tensors(to + "-theirs"))
-    with refused("Give --dtype"):
+    with refusal(ReadOptionError, "compressed-tensors", "--dtype"):
         streamconv.convert("in", "out", to="meta")
     module = load("hf-ours").double()
     streamconv.load_into(module, "in")
@@ -335,7 +338,7 @@ def test_experts_that_were_taken_apart_are_stacked_again(architecture, tiny_tile
     streamconv.convert("in", "out", dtype="fp32")
     assert_same_bits(tensors(), state)
     assert "assemble" in str([*as_data.of_plan(streamconv.plan("in", dtype="fp32"))["tensors"]])
-    with refused("missing: .*gate_up_proj"):
+    with refusal(MismatchError, "missing", "gate_up_proj"):
         streamconv.convert("in", "other", dtype="fp32", drop="*.experts.1.up_proj.*")
 
 
@@ -392,5 +395,5 @@ def test_a_scale_that_is_not_finite_is_refused(make, scale, value):
     quantized = make()
     quantized.stored[scale].view(-1)[-1] = value
     save_one(quantized)
-    with refused("x.weight_.*scale.*NaN or infinite"):
+    with refusal(DataError, "x.weight_", "scale", "NaN"):
         streamconv.convert("in", "out", dtype="bf16")

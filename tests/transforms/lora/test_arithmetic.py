@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import DataError, VerificationError
 from tests.support.adapters import set_in_config, write_adapter
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import command, contents, refused
+from tests.support.plain import command, contents, refusal
 from tests.support.publishing import stop_at
 
 
@@ -61,7 +62,7 @@ def test_the_bits_depend_on_no_thread_of_blas():
 
 def test_a_sum_that_overflows_is_refused():
     matrix_and_adapter(8, 12, 2, torch.float16, lora_alpha=1e6)
-    with refused("layers.0.up.weight with its LoRA holds .* infinite in float16"):
+    with refusal(DataError, "layers.0.up.weight", "LoRA", "float16"):
         streamconv.convert("base.safetensors", "out", lora="adapter")
 
 
@@ -87,5 +88,5 @@ def test_verify_needs_the_same_adapter():
     streamconv.verify("base.safetensors", "out", lora="adapter")
     set_in_config(lora_alpha=4)
     for options in ({}, {"lora": "adapter"}):
-        with refused("layers.0.up.weight differs", streamconv.VerificationError):
+        with refusal(VerificationError, "layers.0.up.weight", "[0, 0]"):
             streamconv.verify("base.safetensors", "out", **options)

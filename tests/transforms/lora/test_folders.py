@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, DestinationError, LayoutError, ReadOptionError, SourceError
 from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.models import TOKENS, VOCAB, meta_state
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load, tensors
-from tests.support.plain import command, contents, document, refused, write
+from tests.support.plain import command, contents, document, refusal, write
 from tests.support.servers import FileServer
 
 
@@ -57,7 +58,7 @@ def test_trained_rows_need_the_tie_that_a_trainers_layout_does_not_record(tied):
     state["output.weight"] = state["tok_embeddings.weight"].clone()
     streamconv.convert(sources.meta(state), "base", set={"tie_word_embeddings": tied})
     expected = adapted_logits(target_modules=["q_proj"], trainable_token_indices=[3, 4])
-    with refused("--set tie_word_embeddings=true or false"):
+    with refusal(ConfigError, "--set tie_word_embeddings=true", "false"):
         streamconv.convert("checkpoint", "out", lora="adapter")
     streamconv.convert("checkpoint", "out", lora="adapter", set={"tie_word_embeddings": tied})
     assert_logits(expected)
@@ -66,9 +67,9 @@ def test_trained_rows_need_the_tie_that_a_trainers_layout_does_not_record(tied):
 def test_a_target_with_only_a_tied_head_refuses_an_adapter_that_unties():
     sources.hf_folder("gpt2", "base")
     adapted_logits(target_modules=["lm_head"])
-    with refused("no room for a separate head"):
+    with refusal(LayoutError, "llmc-gpt2", "head", "tie_word_embeddings"):
         streamconv.convert("base", "out.bin", lora="adapter", to="llmc")
-    with refused("differs from .* once the adapter is merged"):
+    with refusal(DataError, "lm_head.weight", "transformer.wte.weight"):
         streamconv.convert("base", "out.bin", lora="adapter", to="llmc", set={"tie_word_embeddings": True})
 
 
@@ -83,7 +84,7 @@ def test_a_quantized_base_is_dequantized_merged_and_rearranged_in_one_pass():
     write("base/config.json", document("base/config.json") | {"quantization_config": settings})
     streamconv.convert("base", "plain", dtype="float32")
     expected = adapted_logits("plain")
-    with refused("--dtype", streamconv.SourceError) as caught:
+    with refusal(SourceError, "--dtype") as caught:
         streamconv.convert("base", "merged", lora="adapter")
     assert caught.value.arguments == ["--dtype", "bf16"]
     streamconv.convert("base", "merged", lora="adapter", dtype="float32", to="meta")
@@ -125,7 +126,7 @@ def test_an_adapter_in_its_bases_folder_is_not_carried_over(expected, inside):
 
 def test_an_adapter_at_the_destination_is_never_lost(expected):
     before = contents("adapter")
-    with refused("never written to"):
+    with refusal(DestinationError, "source", "adapter/adapter_model.safetensors"):
         streamconv.convert("base", "adapter", lora="adapter", overwrite=True)
     streamconv.convert("base", "out")
     shutil.move("adapter", "out/adapter")
@@ -139,7 +140,7 @@ def test_a_grown_vocabulary_takes_the_adapters_tokenizer():
     bare_tokenizer("base/tokenizer.json")
     write("base/added_tokens.json", {})
     adapted_logits(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"], rows=VOCAB + 1)
-    with refused("adds 1 row.*--tokenizer", streamconv.ConfigError):
+    with refusal(ConfigError, "1 row", "--tokenizer"):
         streamconv.convert("base", "out", lora="adapter")
     assert "tokenizer.json" in streamconv.plan("base", lora="adapter", tokenizer="base").names
     assert "tokenizer.json" not in streamconv.plan("base", lora="adapter", tokenizer="none").names
@@ -171,10 +172,10 @@ def test_settings_beside_the_adapter_replace_the_bases(expected):
 def test_a_tokenizer_above_a_named_adapter_is_asked_about(expected):
     shutil.move("adapter", "saved/policy")
     bare_tokenizer("saved/tokenizer.json")
-    with refused("--tokenizer saved"):
+    with refusal(ConfigError, "--tokenizer saved"):
         streamconv.plan("base", lora="saved/policy")
     assert "tokenizer.json" in streamconv.plan("base", lora="saved/policy", tokenizer="saved").names
-    with refused("holds no adapter itself.*policy"):
+    with refusal(ReadOptionError, "saved/policy", "--lora"):
         streamconv.plan("base", lora="saved")
 
 

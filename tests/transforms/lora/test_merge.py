@@ -6,10 +6,11 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, MismatchError, UsageError
 from tests.support import outputs
 from tests.support.adapters import PREFIX, adapt, rewrite_tensors, set_in_config, write_adapter
 from tests.support.classes import CLASSES, TOKENS, VOCAB, logits, reloaded, tiny
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, noted, refusal, write
 
 TIED = "Qwen2ForCausalLM"
 BOTH = ["embed_tokens", "lm_head"]
@@ -95,7 +96,7 @@ def test_an_adapter_that_was_trained_untied_on_a_tied_base():
     model.config.tie_word_embeddings = False
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     adapted = adapt(model, target_modules=BOTH, rows=VOCAB + 3)
-    with refused("differs from .* but the base ties the two.*--set tie_word_embeddings=false"):
+    with refusal(DataError, "lm_head.base_layer.weight", "--set tie_word_embeddings=false"):
         streamconv.convert("base", "out", lora="adapter")
     assert_merges(adapted, set={"tie_word_embeddings": False})
 
@@ -107,7 +108,7 @@ def test_a_stored_head_that_differs_takes_trained_rows_as_the_config_then_said(t
     model.save_pretrained("base")
     model.config.tie_word_embeddings = tied
     adapted = adapt(model, target_modules=["q_proj"], trainable_token_indices=[3])
-    with refused("lm_head.weight .* differs from model.embed_tokens.weight"):
+    with refusal(DataError, "lm_head.weight", "model.embed_tokens.weight"):
         streamconv.convert("base", "out", lora="adapter")
     assert_merges(adapted, set={"tie_word_embeddings": tied})
 
@@ -155,8 +156,8 @@ def test_a_classifiers_adapter_on_a_language_model():
     tiny("LlamaForCausalLM").save_pretrained("base")
     model = transformers.LlamaForSequenceClassification.from_pretrained("base", num_labels=5)
     adapted = adapt(model, target_modules=["q_proj"], task_type="SEQ_CLS")
-    with refused(
-        r"score\.weight: the base has no such.*architectures=\[\"LlamaForSequenceClassification\"\]"
+    with refusal(
+        MismatchError, "unexpected", "score.weight", 'architectures=["LlamaForSequenceClassification"]'
     ) as caught:
         streamconv.convert("base", "out", lora="adapter")
     assert caught.value.arguments == ["--set", 'architectures=["LlamaForSequenceClassification"]']
@@ -171,7 +172,7 @@ def test_labels_are_counted_where_the_catalogue_cannot(labels):
     adapt(model, target_modules=["o_proj"], task_type="SEQ_CLS")
     settings = {"architectures": ["Phi3ForSequenceClassification"]} | ({"id2label": labels} if labels else {})
     if labels and len(labels) != 3:
-        with refused("has a head of 3 outputs"):
+        with refusal(ConfigError, "3", "num_labels"):
             streamconv.convert("base", "out", lora="adapter", set=settings)
         return
     streamconv.convert("base", "out", lora="adapter", set=settings)
@@ -182,7 +183,7 @@ def test_an_adapter_that_resized_the_model_without_its_head():
     tiny("Qwen3ForCausalLM").save_pretrained("base")
     model = transformers.Qwen3Model.from_pretrained("base")
     adapted = adapt(model, target_modules=["q_proj"], rows=VOCAB + 2, saving=WHOLE)
-    with refused(r"without the source's head.*Qwen3Model"):
+    with refusal(MismatchError, "lm_head.weight", "Qwen3Model"):
         streamconv.convert("base", "out", lora="adapter")
     assert_merges(adapted, set={"architectures": ["Qwen3Model"]})
 
@@ -191,7 +192,7 @@ def test_a_head_that_began_at_random_and_was_not_saved_is_refused():
     tiny("BertForMaskedLM").save_pretrained("base")
     model = transformers.BertForSequenceClassification.from_pretrained("base")
     adapt(model, target_modules=["query"], task_type="SEQ_CLS")
-    with refused(r"missing: bert\.pooler\.dense\.weight"):
+    with refusal(MismatchError, "missing", "bert.pooler.dense.weight"):
         streamconv.convert("base", "out", lora="adapter", set={"architectures": ["BertForSequenceClassification"]})
 
 
@@ -248,14 +249,14 @@ def test_a_class_with_code_of_its_own_shows_conv1d_by_its_shapes():
     torch.testing.assert_close(outputs.logits(tokens=TOKENS), logits(adapted)[0], atol=2e-4, rtol=2e-4)
 
     adapt(tiny("GPT2LMHeadModel"), "embedding", target_modules=["wte"])
-    with refused("nothing tells what is tied to it"):
+    with refusal(ConfigError, "transformer.wte.weight", "tie_word_embeddings"):
         streamconv.convert("base", "other", lora="embedding")
 
 
 def test_it_loads_into_a_module_unless_that_ties_what_the_adapter_parts():
     adapted = saved(TIED, target_modules=["q_proj", "lm_head"])
     module = tiny(TIED)
-    with refused("the module ties the two"):
+    with refusal(DataError, "lm_head.weight", "model.embed_tokens.weight", "module"):
         streamconv.load_into(module, "base", lora="adapter")
     module.lm_head.weight = torch.nn.Parameter(module.lm_head.weight.clone())
     streamconv.load_into(module, "base", lora="adapter")
@@ -266,7 +267,7 @@ def test_a_t5_module_that_would_scale_the_untied_head_again_is_refused():
     saved("T5ForConditionalGeneration", target_modules=["lm_head"])
     module = tiny("T5ForConditionalGeneration")
     module.lm_head.weight = torch.nn.Parameter(module.lm_head.weight.clone())
-    with refused("scales its decoder's output"):
+    with refusal(UsageError, "module", "decoder", "scale"):
         streamconv.load_into(module, "base", lora="adapter")
 
 
@@ -275,7 +276,7 @@ def test_a_deeper_base_is_refused_unless_the_adapter_chose_its_layers():
     rewrite_tensors(
         lambda tensors: {key: t for key, t in tensors.items() if key.startswith(f"{PREFIX}model.layers.0.")}
     )
-    with refused("fewer layers.*model.layers.1.self_attn.q_proj"):
+    with refusal(MismatchError, "model.layers.1.self_attn.q_proj", "--ignore-key"):
         streamconv.plan("base", lora="adapter")
     set_in_config(layers_to_transform=0)
     assert not any("q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)
@@ -283,9 +284,9 @@ def test_a_deeper_base_is_refused_unless_the_adapter_chose_its_layers():
 
 def test_biases_that_peft_lost_on_saving_get_a_note():
     saved(TIED)
-    assert not any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)
+    assert not noted(streamconv.plan("base", lora="adapter").notes, "adapter", "bias")
     set_in_config(bias="lora_only")
-    assert any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)
+    assert noted(streamconv.plan("base", lora="adapter").notes, "adapter", "bias")
 
 
 def test_experts_of_only_the_layers_that_target_parameters_names():

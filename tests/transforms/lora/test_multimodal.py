@@ -6,12 +6,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, MismatchError
 from tests.support import outputs
 from tests.support.adapters import adapt, rewrite_tensors, write_adapter
 from tests.support.classes import TOKENS, VOCAB, WIDTH, tiny
 from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refusal, write
 
 ATTENTION = ["q_proj", "k_proj", "v_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -89,7 +90,7 @@ def test_trained_rows_need_the_tie_on_which_the_configs_disagree():
     write("base/config.json", document("base/config.json") | {"tie_word_embeddings": False})
     save_file({name: t.clone() for name, t in model.state_dict().items()}, "base/model.safetensors", {"format": "pt"})
     adapted = adapt(language_model("qwen3_5"), target_modules=["q_proj"], trainable_token_indices=[14, 3])
-    with refused("tie_word_embeddings", streamconv.ConfigError):
+    with refusal(ConfigError, "tie_word_embeddings"):
         streamconv.plan("base", lora="adapter")
     assert_merges(adapted, set={"tie_word_embeddings": True})
 
@@ -124,8 +125,8 @@ def test_a_head_that_only_seems_tied_keeps_its_own_values(settings):
 def test_unsaved_resizing_may_have_replaced_such_a_head():
     tokens = {"trainable_token_indices": [VOCAB], "rows": VOCAB + 1, "saving": {"save_embedding_layers": False}}
     adapt(with_a_head_that_only_seems_tied(), target_modules=["q_proj"], **tokens)
-    for settings in ({}, {"tie_word_embeddings": False}):
-        with refused("lm_head"):
+    for kind, settings in ((DataError, {}), (MismatchError, {"tie_word_embeddings": False})):
+        with refusal(kind, "lm_head"):
             streamconv.convert("base", "out", lora="adapter", set=settings)
 
 
@@ -144,7 +145,7 @@ def test_a_trained_embedding_that_does_not_fit_is_not_taken_for_a_part_to_drop()
     saved("mllama")
     adapt(language_model("mllama"), target_modules=["q_proj"], modules_to_save=["embed_tokens"], rows=VOCAB + 12)
     rewrite_tensors(lambda tensors: {key: tensor for key, tensor in tensors.items() if "lm_head" not in key})
-    with refused("lm_head", streamconv.MismatchError) as caught:
+    with refusal(MismatchError, "lm_head") as caught:
         streamconv.plan("base", lora="adapter")
     assert "--drop" not in str(caught.value)
 
@@ -153,21 +154,21 @@ def test_targets_are_checked_under_the_adapters_own_names():
     saved("llama4")
     adapt(language_model("llama4"), target_modules=r"model\.layers\.\d+\.self_attn\.q_proj")
     rewrite_tensors(lambda tensors: {key: tensor for key, tensor in tensors.items() if "layers.0." in key})
-    with refused("language_model.model.layers.1.self_attn.q_proj", streamconv.MismatchError):
+    with refusal(MismatchError, "language_model.model.layers.1.self_attn.q_proj"):
         streamconv.plan("base", lora="adapter")
 
 
 def test_an_adapter_that_fits_only_the_vision_tower_is_refused():
     saved("llama4", hidden_size=16)
     adapt(tiny("LlamaForCausalLM"), target_modules=["q_proj"])
-    with refused("should be", streamconv.MismatchError):
+    with refusal(MismatchError, "wrong shape", "[3, 32]", "[3, 16]"):
         streamconv.plan("base", lora="adapter")
 
 
 def test_a_decoder_is_no_language_model_inside_another():
     tiny("OPTForCausalLM").save_pretrained("base")
     adapt(tiny("LlamaForCausalLM"), target_modules=["q_proj"])
-    with refused("no such tensor", streamconv.MismatchError):
+    with refusal(MismatchError, "unexpected", "q_proj.lora_A.weight"):
         streamconv.plan("base", lora="adapter")
 
 
@@ -177,7 +178,7 @@ def test_an_adapters_tokenizer_may_not_outgrow_a_multimodal_model():
     tokenizer = bare_tokenizer("base/tokenizer.json", VOCAB)
     tokenizer.add_special_tokens(["<tool>"])
     tokenizer.save("adapter/tokenizer.json")
-    with refused("<tool>", streamconv.ConfigError):
+    with refusal(ConfigError, "<tool>"):
         streamconv.plan("base", lora="adapter")
 
 
@@ -215,7 +216,7 @@ def test_an_adapter_that_fits_two_language_models_is_refused():
     adapted = adapt(omni(talker_width=WIDTH), target_modules=r".*language_model.*q_proj")
     assert_merges(adapted, transformers.Qwen2_5OmniThinkerForConditionalGeneration)
     rewrite_tensors(as_transformers_4_names_them)
-    with refused("talker.*thinker|thinker.*talker", streamconv.MismatchError):
+    with refusal(MismatchError, "talker", "thinker"):
         streamconv.plan("base", lora="adapter")
 
 
@@ -229,7 +230,7 @@ def test_gemma_4s_adapter_has_nothing_for_the_keys_and_values_that_layers_borrow
     save_file(published, "base/model.safetensors", {"format": "pt"})
     assert_merges(adapted)
     rewrite_tensors(lambda tensors: {key: t for key, t in tensors.items() if "layers.1.self_attn.k_proj" not in key})
-    with refused("layers.1.self_attn.k_proj", streamconv.MismatchError):
+    with refusal(MismatchError, "layers.1.self_attn.k_proj"):
         streamconv.plan("base", lora="adapter")
 
 

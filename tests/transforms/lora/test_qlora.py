@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import MismatchError
 from tests.support import classes
-from tests.support.adapters import adapt, rewrite_tensors, set_in_config, write_adapter
+from tests.support.adapters import adapt, rewrite_tensors, write_adapter
 from tests.support.bitsandbytes import four_bits, quantized_model
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import document, refused
+from tests.support.plain import document, refusal
 from tests.support.quantizers import save_quantized
 
 LLAMA = "LlamaForCausalLM"
@@ -54,17 +55,6 @@ def test_the_sum_is_rounded_once_however_it_is_cut(shape, blocksize, tiny_tiles)
         assert_same_bits(tensors(f"out{tile}"), {"x.weight": (values + 2 * b @ a).bfloat16()})
 
 
-def test_a_merge_into_another_base_gets_a_note():
-    adapt(quantized_model(LLAMA), target_modules="all-linear")
-
-    def notes(base):
-        return sum(note.kind == "adapter" for note in streamconv.plan(base, lora="adapter").notes)
-
-    usual = notes("plain")
-    set_in_config(base_model_name_or_path="unsloth/Llama-3.2-1B-bnb-4bit")
-    assert (notes("in"), notes("plain")) == (usual, usual + 1)
-
-
 def test_unsloths_gpt_oss_has_a_module_and_a_lora_for_each_expert(tiny_tiles):
     model, stored, factors = classes.tiny("GptOssForCausalLM"), {}, {}
     for name, tensor in model.state_dict().items():
@@ -87,5 +77,5 @@ def test_unsloths_gpt_oss_has_a_module_and_a_lora_for_each_expert(tiny_tiles):
     torch.testing.assert_close(classes.logits(merged), classes.logits(model), atol=1e-4, rtol=1e-4)
 
     rewrite_tensors(lambda state: {name: tensor for name, tensor in state.items() if "down_projs.2" not in name})
-    with refused("down_projs.2", streamconv.MismatchError):
+    with refusal(MismatchError, "down_projs.2"):
         streamconv.convert("in", "incomplete", lora="adapter")

@@ -1,6 +1,5 @@
 """What a trainer saves in an adapter's folder besides the adapter: whole tensors, dense modules and a config."""
 
-import shlex
 import shutil
 
 import peft
@@ -10,13 +9,15 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import ConfigError, DataError, MismatchError, UsageError
+from streamconv.model.unread_weights import UnreadWeightsError
 from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.classes import tiny
 from tests.support.models import TOKENS
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load, tensors
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, refusal, write
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def test_whole_tensors_are_applied(adapted, name, prefix):
     streamconv.convert("base", "out", lora="adapter")
     assert_logits(adapted(TOKENS).logits[0])
     torch.save({"model.mm_projector.weight": torch.ones(2, 2)}, f"adapter/{name}")
-    with refused("mm_projector"):
+    with refusal(MismatchError, "mm_projector"):
         streamconv.convert("base", "other", lora="adapter")
 
 
@@ -53,9 +54,9 @@ def test_an_empty_file_and_the_runs_other_files_change_nothing(adapted):
 def test_other_weights_are_refused(adapted, name):
     (torch.save if name.endswith(".bin") else save_file)({"embeddings": torch.ones(2, 32)}, f"adapter/{name}")
     for adapter in ("adapter", "adapter/adapter_model.safetensors"):
-        with refused(f"--ignore-file {name}", streamconv.SourceError):
+        with refusal(UnreadWeightsError, f"--ignore-file {name}"):
             streamconv.convert("base", "out", lora=adapter)
-    with refused(name):
+    with refusal(UnreadWeightsError, name):
         streamconv.load_into(load("base"), "base", lora="adapter")
     streamconv.convert("base", "out", lora="adapter", ignore_file=name)
     assert_logits(adapted(TOKENS).logits[0])
@@ -76,10 +77,9 @@ def test_a_config_that_would_give_different_outputs_is_refused_with_the_options_
     write("trained/config.json", document("base/config.json") | change)
     expected = adapt(load("trained"), target_modules=["q_proj"])(TOKENS).logits[0].detach()
     shutil.copy("trained/config.json", "adapter")
-    with refused("adapter/config.json: shows that the adapter was trained", streamconv.ConfigError) as caught:
+    with refusal(ConfigError, "adapter/config.json", "--ignore-file config.json") as caught:
         streamconv.convert("base", "out", lora="adapter")
-    flags = shlex.split(caught.value.advice.partition("give ")[2].partition(". If")[0])
-    assert command("convert", "base", "out", "--lora", "adapter", *flags).returncode == 0
+    assert command("convert", "base", "out", "--lora", "adapter", *caught.value.arguments).returncode == 0
     assert_logits(expected)
     result = streamconv.plan("base", lora="adapter", ignore_file="config.json").result
     assert any("merged" in line for line in result)
@@ -92,7 +92,7 @@ def test_a_config_that_differs_only_in_bookkeeping_is_accepted(adapted, to):
     theta = document("base/config.json")["rope_parameters"]["rope_theta"]
     quantized = {"quantization_config": {"quant_method": "bitsandbytes"}, "pad_token_id": 5, "unsloth_version": "1"}
     write("adapter/config.json", saved | quantized | {"rope_theta": theta, "rope_scaling": None, "use_cache": False})
-    streamconv.convert("source", "out", lora="adapter")
+    streamconv.convert("source", "out", lora="adapter", ignore_key="quantization_config")
     assert_logits(adapted(TOKENS).logits[0])
 
 
@@ -121,7 +121,7 @@ def test_sentence_transformers_dense_modules_come_from_the_adapters_folder(base_
     save_file(
         {name: each * torch.nan for name, each in model[2].state_dict().items()}, "adapter/2_Dense/model.safetensors"
     )
-    with refused("NaN", streamconv.DataError):
+    with refusal(DataError, "NaN"):
         streamconv.convert("base", "diverged", lora="adapter")
 
 
@@ -130,10 +130,10 @@ def test_dense_modules_have_no_place_in_another_layout():
     write("hf/modules.json", [{"path": ""}, {"path": "2_Dense"}])
     write("hf/2_Dense/config.json", {})
     save_file({"linear.weight": torch.ones(8, 32)}, "hf/2_Dense/model.safetensors")
-    with refused("--ignore-file 2_Dense"):
+    with refusal(UnreadWeightsError, "--ignore-file 2_Dense"):
         streamconv.convert("hf", "out", to="meta")
     assert streamconv.plan("hf", to="meta", ignore_file="2_Dense").input_files["hf/2_Dense"].status == "left out"
-    with refused("modules.json lists 2_Dense", streamconv.UsageError):
+    with refusal(UsageError, "modules.json", "2_Dense"):
         streamconv.convert("hf", "out", ignore_file="2_Dense")
 
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.errors import ConfigError
 from tests.support.adapters import adapt, rewrite_tensors, set_in_config
 from tests.support.classes import logits, reloaded, tiny
-from tests.support.plain import refused
+from tests.support.plain import refusal
 
 PEFTS, GROUPED = "rank_major", "grouped_by_expert"
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -72,14 +73,14 @@ def test_each_recorded_order(at_the_top, in_the_mapping, grouped, flat):
 def test_an_order_that_is_not_known_is_refused(marks):
     saved()
     set_in_config(auto_mapping={"unsloth_fixed": True}, **marks)
-    with refused("_layout", streamconv.ConfigError) as caught:
+    with refusal(ConfigError, "_layout") as caught:
         streamconv.plan("base", lora="adapter", ignore_key=["lora_B_layout", "unsloth_fused_expert_lora"])
     assert "--ignore-key" not in str(caught.value)
 
 
 def test_an_adapter_without_experts_needs_no_order():
     adapted = saved(target_parameters=["shared_experts.down_proj.weight"])
-    set_in_config(auto_mapping={"unsloth_fixed": True}, unsloth_training_method="qlora", unsloth_load_in_4bit=True)
+    set_in_config(auto_mapping={"unsloth_fixed": True}, unsloth_training_method="qlora")
     assert_merges(adapted)
 
 

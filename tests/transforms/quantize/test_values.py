@@ -12,7 +12,7 @@ from tests.support.megatron_runs import train
 from tests.support.models import TOKENS
 from tests.support.numpy_models import bare_tokenizer, random_adapter, random_llama, random_llmc
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import document, write
+from tests.support.plain import document, raised, write
 from tests.support.publishing import stop_at
 from tests.support.sources import hf_folder, hf_model
 
@@ -75,9 +75,8 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(form, value):
     model = hf_model("llama").bfloat16()
     model.get_parameter(UP).data[1, 2] = value
     model.save_pretrained("hf")
-    with pytest.raises(DataError) as refusal:
+    with raised(DataError, UP):
         streamconv.convert("hf", "out", quantize=form)
-    assert refusal.value.cause.split()[0] == UP
 
 
 def test_blocks_are_smaller_where_128_would_leave_partial_ones():
