@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.publishing.disk import is_real_folder
+from streamconv.storage.local import list_folder
 
 STAGING = ".streamconv-partial"
 _PROBE = ".streamconv-no-such-file"
@@ -59,7 +60,7 @@ class Destination:
     def neighbours(self) -> list[str]:
         """Return the names in that folder, except the destination's own."""
         try:
-            return sorted(name for name in os.listdir(self.folder) if name != self.path.name)
+            return [name for name in list_folder(self.folder) if name != self.path.name]
         except OSError:
             return []
 
@@ -75,7 +76,7 @@ class Destination:
         """Return the full names of a subfolder's entries, or none if it is missing or is a link."""
         if not self.has_folder(folder):
             return []
-        return [str(PurePosixPath(folder, name)) for name in sorted(os.listdir(self.path / folder))]
+        return [str(PurePosixPath(folder, name)) for name in list_folder(self.path / folder)]
 
     @property
     def staging(self) -> Path:

@@ -1,4 +1,4 @@
-"""The file system operations that staging needs: flushing, locking and deleting.
+"""The file system operations that staging needs: flushing, locking, renaming and deleting.
 
 None of them writes or deletes through a link. A link that is in the way is itself removed.
 """
@@ -7,11 +7,15 @@ import errno
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from streamconv.storage.local import flush
+
+_PAUSES = (0.01, 0.1, 0.4, 1.5) if sys.platform == "win32" else ()  # in seconds
 
 
 def is_real_folder(path: Path) -> bool:
@@ -53,6 +57,24 @@ def flush_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def retrying(rename: Callable[[Path, Path], None], source: Path, target: Path) -> None:
+    """Rename a file or a folder. Windows refuses while a virus scanner or an indexer has a new file open, so retry."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return rename(source, target)
+        time.sleep(pause)
+    return rename(source, target)
+
+
+def is_in_use(path: Path) -> bool:
+    """Return whether Windows would refuse to replace this file because a program has it open."""
+    try:
+        retrying(os.rename, path, path)  # which takes the same access as deleting does, and changes nothing
+    except PermissionError:
+        return True
+    return False
+
+
 def sweep(folder: Path, keep: Collection[Path]) -> None:
     """Delete everything in the folder except the real files in `keep` and the real folders that contain them."""
     files = set(keep)
@@ -67,10 +89,10 @@ def sweep(folder: Path, keep: Collection[Path]) -> None:
 
 
 def _remove(path: Path) -> None:
-    if is_real_folder(path):
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    while is_real_folder(path):
+        with suppress(FileNotFoundError):  # on exFAT, macOS removes `._NAME` with NAME, after both have been listed
+            shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def allocated(folder: Path) -> int:

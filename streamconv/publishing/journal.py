@@ -21,7 +21,7 @@ from streamconv.core.tensors import identify
 from streamconv.engine.file_writer import write_weights
 from streamconv.engine.pool import Engine
 from streamconv.engine.spans import Span, extend, intact_spans, span_of
-from streamconv.publishing.disk import flush_folder, write_durably
+from streamconv.publishing.disk import flush_folder, retrying, write_durably
 
 _Entry = TypeVar("_Entry")
 
@@ -124,7 +124,7 @@ class Journal:
         body = json.dumps(msgspec.to_builtins(entry)).encode()  # unlike msgspec, json takes names that are not UTF-8
         draft = path.with_suffix(".draft")
         write_durably(draft, [self._seal(path, body), b"\n", body])
-        os.replace(draft, path)
+        retrying(os.replace, draft, path)
         flush_folder(self.folder)
 
     def _seal(self, path: Path, body: bytes) -> bytes:

@@ -15,7 +15,7 @@ from streamconv.layout.registry import HF
 from streamconv.outputs.table import writer_for
 from streamconv.publishing.changes import Changes, tracked
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
-from streamconv.publishing.disk import is_real_folder
+from streamconv.publishing.disk import is_in_use, is_real_folder
 from streamconv.publishing.model_files import (
     is_adapter_weights,
     is_tokenizer_file,
@@ -25,7 +25,7 @@ from streamconv.publishing.model_files import (
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.tokenizers.contents import LLMC_TOKENIZER
 
-_NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
+_NOT_CONTENT = {STAGING, "lost+found", ".DS_Store", "desktop.ini", "Thumbs.db"}
 _MOVE_THEM = "Move them elsewhere, or choose another DST."
 _Entry = tuple[int, int, int]
 
@@ -218,6 +218,18 @@ def _require_writable(destination: Destination, plan: Plan, changes: Changes) ->
         if _is_protected(path):
             cause = "this file belongs to another user, and in this folder only a file's owner can replace it"
             raise DestinationError(path, cause, advice)
+        if sys.platform == "win32":
+            _require_replaceable_on_windows(path)
+
+
+def _require_replaceable_on_windows(path: Path) -> None:
+    """Publishing would otherwise stop at this file, with the old model's config already removed."""
+    if not path.lstat().st_mode & stat.S_IWRITE:
+        advice = f'Run attrib -R "{path}", or choose another DST.'
+        raise DestinationError(path, "this file is read-only, so Windows will not replace it", advice)
+    if is_in_use(path):
+        cause = "Windows will not replace this file, because a program has it open or you do not have permission"
+        raise DestinationError(path, cause, "Close the program that has loaded the model, or choose another DST.")
 
 
 def _require_vacant(destination: Destination, plan: Plan, changes: Changes, placed: Collection[str]) -> None:

@@ -19,10 +19,11 @@ from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, ResourceError
 from streamconv.publishing.changes import PERMISSIONS, Changes, find_changes
 from streamconv.publishing.destination import Destination, folders_of
-from streamconv.publishing.disk import acquire, allocated, flush_folder, is_real_file, is_unshared_file, sweep
+from streamconv.publishing.disk import acquire, allocated, flush_folder, is_real_file, is_unshared_file, retrying, sweep
 from streamconv.publishing.journal import FileProgress, Journal, fingerprint
 from streamconv.publishing.model_files import is_entry_point, publishing_order
 from streamconv.publishing.refusals import refuse_if_source, require_publishable, require_real_staging
+from streamconv.storage.local import list_folder
 from streamconv.storage.remote.ranges import RemoteFile
 from streamconv.support.text import file_size
 
@@ -70,7 +71,7 @@ class Staging:
         with closing(self._lock), suppress(OSError):
             if sys.platform == "win32":  # it cannot remove an open file
                 self._lock.close()
-            if os.listdir(self.folder) == [self._lock_path.name]:
+            if list_folder(self.folder) == [self._lock_path.name]:
                 self._lock_path.unlink()
                 self._lock.close()  # NFS keeps a removed file in its folder, under another name, while it is open
                 for path in (self.folder, *self._new_parents):
@@ -242,13 +243,13 @@ def _clear_beside(destination: Destination, plan: Plan, changes: Changes, placed
 def _move_in(destination: Destination, staged: Path, names: list[str]) -> None:
     """Move these files from the `staged` folder to the destination, durably."""
     if destination.is_folder and not destination.path.exists():
-        os.rename(staged, destination.path)
+        retrying(os.rename, staged, destination.path)
         flush_folder(destination.path.parent)
         return
     if not destination.is_folder:
         # A loader starts from the weights, and among splits from the first.
         for name in sorted(names, key=lambda name: (name in destination.beside, name), reverse=True):
-            os.replace(staged / name, destination.home(name))
+            retrying(os.replace, staged / name, destination.home(name))
             flush_folder(destination.folder)
         return
     unflushed = {destination.folder}
@@ -259,7 +260,7 @@ def _move_in(destination: Destination, staged: Path, names: list[str]) -> None:
         if is_entry_point(name):  # a power cut must not let it overtake the files that it describes
             _flush(unflushed)
             unflushed = set()
-        os.replace(staged / name, destination.home(name))
+        retrying(os.replace, staged / name, destination.home(name))
         unflushed.add(destination.home(name).parent)
     _flush(unflushed)
 

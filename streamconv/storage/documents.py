@@ -56,7 +56,8 @@ def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
     """Parse TOML. Raise ValueError or RecursionError if it is invalid or beyond a limit."""
     from msgspec import toml
 
-    text, cost = data.decode("utf-8-sig"), ParsingCost(where, len(data))
+    # Windows PowerShell's `>` saves a printed layout as UTF-16, with a byte order mark.
+    text, cost = data.decode(json.detect_encoding(data)), ParsingCost(where, len(data))
     parts, follows_a_dot = 0, False
     for token in _TOML_TOKEN.finditer(_without_escapes(text)):
         cost.add(costs.TOML_TABLE_VALUES if token[0] in (b".", b"[", b"{") else 1)

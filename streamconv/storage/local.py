@@ -109,13 +109,18 @@ class LocalPlace(Place):
 
     def names(self) -> list[str]:
         with os_errors(SourceError, self, _CHECK_THE_PATH):
-            return sorted(os.listdir(self.path))
+            return list_folder(self.path)
 
     def has(self, name: str) -> bool:
         return os.path.lexists(os.path.join(self.path, name))
 
     def open(self) -> File:
         return LocalFile(self.path)
+
+
+def list_folder(path: str | os.PathLike[str]) -> list[str]:
+    """Return the sorted names in a folder, without the `._NAME` files in which macOS keeps attributes on exFAT."""
+    return sorted(name for name in os.listdir(path) if not name.startswith("._"))
 
 
 def resolved(place: Place) -> str:

@@ -3,7 +3,6 @@
 Its chunks may be cut and packed in any way, so the rest is compared with what would be written around those chunks.
 """
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -35,7 +34,7 @@ def reopen(plan: Plan, path: str) -> Reopened:
     if not folder.is_folder():
         raise SourceError(path, f"this folder has no {plan.subfolder or 'checkpoint'}", CONVERT_AGAIN)
     found = [plan.subfolder + name for name in BESIDE_A_DCP if folder.has(name)]
-    found += filter(is_weights_file, os.listdir(path) if plan.subfolder else [])
+    found += filter(is_weights_file, LocalPlace(path).names() if plan.subfolder else [])
     if strays := [name for name in found if name not in plan.names]:
         cause = "this folder has files that convert did not write, and that a loader would read:"
         raise SourceError(path, cause, CONVERT_AGAIN, strays)
