@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from streamconv.core.compact import without
 from streamconv.core.notes import Conflict, ConflictKind
 from streamconv.errors import ConfigError
-from streamconv.support.text import set_arguments
+from streamconv.support.text import command_line, set_arguments
 
 SET = "--set"  # the origin of the values that the user has set
 PLACEHOLDER = "VALUE"  # in advice, for a value that only the user knows
@@ -108,7 +107,7 @@ class Config(Struct, frozen=True):
         arguments = set_arguments(dict.fromkeys(missing, PLACEHOLDER))
         advice = (
             "For a fine-tuned model, pass the base model's folder or URL as --config. Otherwise look up what the "
-            f"training code used, and pass it in --config FILE or as {shlex.join(arguments)}"
+            f"training code used, and pass it in --config FILE or as {command_line(arguments)}"
         )
         error = MissingValuesError(self.where, cause + (":" if hints else ""), advice, hints, arguments)
         error.config = self

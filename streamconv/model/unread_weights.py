@@ -1,7 +1,6 @@
 """Weights in an input's folder that are not read: another model, or a part of this one that would be lost."""
 
 import re
-import shlex
 from collections.abc import Collection
 from math import prod
 from os.path import basename
@@ -18,6 +17,7 @@ from streamconv.model.hints import is_peft_state
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import is_same_place, resolved
+from streamconv.support.text import command_line, flag_for_each
 
 # Of the source's parameters. Two saves of one model differ by a tied head, and a model's parts are far smaller.
 WHOLE_MODEL = 0.75
@@ -61,7 +61,7 @@ def holds_weights(checkpoint: Checkpoint) -> bool:
 
 def unread_error(folder: Place, names: Collection[str], way_out: str = "") -> UnreadWeightsError:
     """The refusal of these files in a folder, whose weights would be lost."""
-    flags = " ".join(f"--ignore-file {shlex.quote(name)}" for name in names)
+    flags = command_line(flag_for_each("--ignore-file", names))
     cause = "these files contain weights that the model may need, but that would be missing from the output:"
     return UnreadWeightsError(folder, cause, f"{way_out}If the model does not need them, add {flags}", list(names))
 
@@ -138,7 +138,8 @@ def require_no_unmerged_adapter(named: Place, source: Checkpoint, adapter: Check
             "change the model's outputs"
         )
         advice = (
-            f"To merge the adapter, add --lora {shlex.quote(str(source.folder))}. To convert only the base model, or "
-            "if the adapter is already merged (as in torchtune's epoch folders), add --ignore-file 'adapter_*'"
+            f"To merge the adapter, add --lora {command_line([str(source.folder)])}. To convert only the base model, "
+            "or if the adapter is already merged (as in torchtune's epoch folders), add "
+            + command_line(["--ignore-file", "adapter_*"])
         )
         raise UnreadWeightsError(source.folder, cause, advice)

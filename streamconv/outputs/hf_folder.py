@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, repeat
@@ -35,6 +34,7 @@ from streamconv.outputs.side_file_edits import (
 from streamconv.outputs.side_files import SideFiles, plan_side_files
 from streamconv.outputs.summary import describe_folder
 from streamconv.outputs.writer import CONVERT_AGAIN, LaidOut, Reopened, WriteJob, Writer
+from streamconv.support.text import command_line
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
@@ -140,7 +140,7 @@ def _notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[N
     """Where a folder of safetensors may not be what its user expects."""
     notes = []
     if layout and layout.saved.file:
-        example = shlex.quote(os.path.join(destination or "DIR", layout.saved.file))
+        example = command_line([os.path.join(destination or "DIR", layout.saved.file)])
         notes.append(
             f"{layout.name} itself cannot load a safetensors folder. To write a file that it can load, set DST to "
             f"{example}"

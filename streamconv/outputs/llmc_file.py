@@ -1,7 +1,6 @@
 """llm.c's one file, and the tokenizer that may go in the same folder."""
 
 import os
-import shlex
 from math import prod
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from streamconv.layout.schema import FOLDER, Layout
 from streamconv.model.model import Model
 from streamconv.outputs.summary import describe_folder
 from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader
+from streamconv.support.text import command_line
 from streamconv.tokenizers import search
 from streamconv.tokenizers.contents import LLMC_TOKENIZER, VOCABULARIES
 from streamconv.tokenizers.formats.llmc import tokenizer_bin
@@ -60,7 +60,7 @@ def _lay_out(job: WriteJob) -> LaidOut:
 def _how_to_get_one(model: Model) -> str:
     folder = model.source.checkpoint.folder_with(*VOCABULARIES, LLMC_TOKENIZER)
     is_at_hand = os.path.isdir(str(folder)) and search.in_folder(folder, gpt2=True).usable
-    spec = shlex.quote(str(folder)) if is_at_hand else "PATH_OR_HUB_ID"
+    spec = command_line([str(folder)]) if is_at_hand else "PATH_OR_HUB_ID"
     return (
         f"No tokenizer is written, so llm.c will print token ids. Add --tokenizer {spec} to write {LLMC_TOKENIZER} in "
         "the same folder as DST."

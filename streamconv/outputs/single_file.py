@@ -1,7 +1,6 @@
 """What writers of one file share: which other files go into it, which into its folder, and which are left out."""
 
 import os
-import shlex
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,7 +22,7 @@ from streamconv.outputs.side_files import SideFiles, plan_side_files
 from streamconv.outputs.summary import describe_file
 from streamconv.outputs.writer import LaidOut, WriteJob, as_planned
 from streamconv.support import limits
-from streamconv.support.text import file_size
+from streamconv.support.text import command_line, file_size
 
 
 class Enclosure(Struct, frozen=True, kw_only=True):
@@ -98,7 +97,7 @@ def with_enclosure(job: WriteJob, file: WeightsFile, enclosure: Enclosure, notes
     has_tokenizer = any(each.name in beside for each in side.tokenizer.files) or options.tokenizer not in (None, "none")
     notes = enclosure.notes + notes + (side.notes if has_tokenizer else _notes_without_tokenizer(side))
     if layout and layout.saved.file and not job.writer.claims(layout.saved.file, None):
-        example = shlex.quote(os.path.join(os.path.dirname(str(job.destination)), layout.saved.file))
+        example = command_line([os.path.join(os.path.dirname(str(job.destination)), layout.saved.file)])
         note = (
             f"{layout.name} itself cannot load a {job.writer.name}. To write a file that it can load, set DST to "
             f"{example}"

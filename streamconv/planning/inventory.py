@@ -1,7 +1,6 @@
 """The closing pass of a plan: every file in the folder of every input is used, copied, left out, or an error."""
 
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -22,7 +21,7 @@ from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
 from streamconv.outputs.writer import LaidOut, WriteJob
 from streamconv.storage.local import LocalPlace, is_same_place, resolved
 from streamconv.support import limits
-from streamconv.support.text import listed, suggestion
+from streamconv.support.text import command_line, listed, suggestion
 
 _NOT_IN_THE_SUMMARY = (
     LeftOutReason.NOT_NAMED,
@@ -130,7 +129,7 @@ class Inventory:
                 )
                 advice = (
                     "To dequantize them too, add their names to the index's weight_map. If the model does not need "
-                    f"them, add --ignore-file {shlex.quote(entry.name)}"
+                    f"them, add --ignore-file {command_line([entry.name])}"
                 )
                 raise unread_weights.UnreadWeightsError(entry.place, cause, advice)
 

@@ -1,13 +1,12 @@
 """The one error for all that stops a config from being built: the keys that nothing read, and the missing values."""
 
-import shlex
 from collections.abc import Sequence
 
 from streamconv.core.config import PLACEHOLDER, Config
 from streamconv.errors import ConfigError
 from streamconv.layout.config.unread_keys import UNSTATED, UnreadKey
 from streamconv.layout.schema import Layout
-from streamconv.support.text import set_arguments
+from streamconv.support.text import command_line, set_arguments
 
 
 def require_answered(layout: Layout, config: Config, unread: Sequence[UnreadKey]) -> None:
@@ -53,4 +52,4 @@ def require_all_read(layout: Layout, config: Config, unread: Sequence[UnreadKey]
         )
     if "--ignore-key" in arguments:
         advice += "Use --ignore-key only for a key that does not affect the model's outputs. "
-    raise ConfigError(config.where, cause, f"{advice}Then add {shlex.join(arguments)}", details, arguments)
+    raise ConfigError(config.where, cause, f"{advice}Then add {command_line(arguments)}", details, arguments)

@@ -1,7 +1,6 @@
 """Read adapter_config.json, and refuse the settings that cannot be merged."""
 
 import json
-import shlex
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from math import sqrt
@@ -15,7 +14,7 @@ from streamconv.core.files import File
 from streamconv.errors import ConfigError
 from streamconv.model.adapter.patterns import ModulePatterns
 from streamconv.storage.documents import read_document
-from streamconv.support.text import flag_for_each
+from streamconv.support.text import command_line, flag_for_each
 
 WITH_PEFT = "Merge the adapter with PEFT's merge_and_unload(), save the model, and convert that."
 _SAVE_AGAIN = "Fix the file, or save the adapter again."
@@ -180,7 +179,7 @@ def read_settings(file: File, ignored: Collection[str]) -> AdapterSettings:
             advice = " ".join(dict.fromkeys(fault.advice for fault in faults))
             raise ConfigError(file, "the adapter cannot be merged:", advice, details)
         arguments = flag_for_each("--ignore-key", unknown)
-        advice = f"{WITH_PEFT} If none of these keys affects the model's outputs, add {shlex.join(arguments)}"
+        advice = f"{WITH_PEFT} If none of these keys affects the model's outputs, add {command_line(arguments)}"
         raise ConfigError(file, "the adapter's config has keys that PEFT does not write:", advice, details, arguments)
     try:
         return msgspec.convert(values, AdapterSettings, strict=False)

@@ -1,7 +1,6 @@
 """The writer of a DST that ends with .gguf: one file, or llama.cpp's splits if --max-shard-size asks for them."""
 
 import os
-import shlex
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -32,6 +31,7 @@ from streamconv.outputs.gguf.tensor_types import GIVE_A_TYPE, typed
 from streamconv.outputs.model_tokenizer import embedded_tokenizer
 from streamconv.outputs.target import make_target
 from streamconv.outputs.writer import LaidOut, WriteJob
+from streamconv.support.text import command_line
 from streamconv.tokenizers.gguf.keys import TEMPLATE
 from streamconv.tokenizers.gguf.read import example_prompt
 from streamconv.transforms.pipeline import Pipeline
@@ -192,4 +192,4 @@ def _command(path: str, architecture: Architecture, config: Config, tokenizer_ke
         words += ["-c", str(_SMALL_CONTEXT)]
     if not is_chat:
         words += ["-p", example_prompt(tokenizer_keys), "-n", str(min(_TOKENS_TO_WRITE, context // 2))]
-    return shlex.join(words)
+    return command_line(words)
