@@ -1,8 +1,9 @@
 """Search for the set of fixes under which a model scores best, and report it as layout lines and options."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from math import prod
+from operator import itemgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -24,7 +25,7 @@ _MOST_ROUNDS = 6
 # Where no single fix gives a working model, sets of fixes are tried, up to this many weights times tokens: about two
 # minutes on a laptop. A large model gets a few all the same, and a small one no more than are likely to help.
 _WORK_FOR_SETS, _FEWEST_SETS, _MOST_SETS = 4e12, 40, 600
-_LARGEST_SET, _SETS_AT_ONCE = 4, 12
+_LARGEST_SET, _MOST_RANKED, _SETS_AT_ONCE = 4, 5000, 12
 
 
 class FixSearch:
@@ -97,17 +98,12 @@ class FixSearch:
         others = [each for each in grave if each.edit and _without_attention(self.build([each])) not in (None, without)]
         build, tools = self.build, (self.scheduler, self.runner, self.at_once, self.progress)
         search = FixSearch(self.metric, others, lambda changes: _without_attention(build(changes)), *tools)
-        rest = search._descend(AS_MAPPED, among_broken=True)
-
-        def by_score(base: State, changes: list[CandidateFix]) -> list[CandidateFix]:
-            return [change for state in self.ranked(_sets(base, changes, 1)) for change in state - base]
-
-        yield rest
-        of_attention = by_score(rest, [change for change in grave if change not in others])
-        yield from _sets(rest, of_attention, 1)
-        stages = [_sets(rest, of_attention, size) for size in range(2, _LARGEST_SET + 1)]
-        stages.insert(2, _sets(AS_MAPPED, by_score(AS_MAPPED, grave), 2))  # in case the rest was settled wrongly
-        yield from (state for stage in stages for state in stage if state not in self._tried)
+        first = search.ranked(islice(_sets(others, _LARGEST_SET), _FEWEST_SETS))[0]
+        rest = search._descend(first, among_broken=True)
+        of_attention = [change for change in grave if change not in others]
+        sets = [(_rarity(more, grave), rest | more) for more in islice(_sets(of_attention, _LARGEST_SET), _MOST_RANKED)]
+        sets += [(_rarity(pair, grave) + 1, pair) for pair in _sets(grave, 2)]  # in case the rest was settled wrongly
+        yield from (state for _, state in sorted(sets, key=itemgetter(0)) if state not in self._tried)
 
     def _without_needless(self, state: State) -> State:
         while state:
@@ -145,11 +141,16 @@ class FixSearch:
         return progress and (lambda done, total: progress(group * total + done, groups * total))
 
 
-def _sets(base: State, changes: list[CandidateFix], size: int) -> Iterator[State]:
-    """Yield the base with each set of this many further changes that do not exclude each other."""
-    for more in combinations(changes, size):
-        if not any(one.excludes(other) for one, other in combinations((*base, *more), 2)):
-            yield base.union(more)
+def _sets(changes: list[CandidateFix], largest: int) -> Iterator[State]:
+    """Yield each set of up to this many changes that do not exclude each other, the smallest first."""
+    for chosen in chain.from_iterable(combinations(changes, size) for size in range(largest + 1)):
+        if not any(one.excludes(other) for one, other in combinations(chosen, 2)):
+            yield frozenset(chosen)
+
+
+def _rarity(state: State, changes: list[CandidateFix]) -> float:
+    """Return how unlikely these mistakes are together. Within a topic, `changes` has the likeliest first."""
+    return sum(1 + [each for each in changes if each.topic == change.topic].index(change) / 4 for change in state)
 
 
 def _without_attention(network: Network | None) -> Network | None:
