@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from streamconv.core.names import fold
 from streamconv.core.report import Report
 from streamconv.core.tensors import shown_shape
+from streamconv.layout.registry import NO_LAYOUT
 from streamconv.summaries import shared
 from streamconv.summaries.screen import Section
 from streamconv.support.text import counted, file_size
@@ -26,9 +27,11 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[Section]:
     yield shared.config(found.config, verbose)
     shapes = ((name, f"{tensor.dtype.name} {list(shown_shape(tensor))}") for name, tensor in source.tensors.items())
     yield Section("Tensors", map(": ".join, shapes) if verbose else fold(shapes), essential=False)
-    yield from shared.statuses(found.report or Report(), verbose)
+    report = found.report or Report()
+    yield from shared.statuses(report, verbose)
     yield from shared.notes(source.notes)
-    if found.architecture is None and found.kind in (None, "plain tensors"):
+    has_unknown_names = found.layout == NO_LAYOUT or bool(report.missing and report.unexpected)
+    if has_unknown_names and found.architecture is None and found.kind in (None, "plain tensors"):
         yield shared.drafting(source.place, source.tensors.values())
 
 
