@@ -28,7 +28,8 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[Section]:
     shapes = ((name, f"{tensor.dtype.name} {list(shown_shape(tensor))}") for name, tensor in source.tensors.items())
     yield Section("Tensors", map(": ".join, shapes) if verbose else fold(shapes), essential=False)
     report = found.report or Report()
-    yield from shared.statuses(report, verbose)
+    # The zeros of a match that failed would never be written.
+    yield from (each for each in shared.statuses(report, verbose) if each.title != "Zeros" or not found.refusal)
     yield from shared.notes(source.notes)
     has_unknown_names = found.layout == NO_LAYOUT or bool(report.missing and report.unexpected)
     if has_unknown_names and found.architecture is None and found.kind in (None, "plain tensors"):

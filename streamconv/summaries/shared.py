@@ -66,7 +66,7 @@ def config(values: Mapping[str, Value], verbose: bool) -> Section:
         is_a_size = type(values[key].value) in (int, float) and not key.endswith("_id")
         return 0 if values[key].basis is Basis.SET else 1 if is_a_size else 2
 
-    shown, room = [], _CONFIG_CHARACTERS
+    shown, room = list[str](), _CONFIG_CHARACTERS
     for key in sorted((key for key, each in values.items() if each.basis is not Basis.ASSUMED), key=rank):
         setting = f"{key} = {as_json(values[key].value)}"
         if (room := room - len(setting)) < 0 and shown:
