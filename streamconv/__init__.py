@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from streamconv.api import convert, diff, inspect, layouts, load_into, plan, sample, verify
+from streamconv.api import convert, diff, draft_layout, inspect, layouts, load_into, plan, sample, verify
 from streamconv.api import open as open  # not in __all__, where `import *` would hide Python's own
 from streamconv.errors import (
     ConfigError,
@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from streamconv.inference.diagnose.fix_search import Diagnosis
     from streamconv.inference.reference import Agreement
     from streamconv.inference.sampling import Sample
-    from streamconv.options import ConvertOptions, DiffOptions, ReadOptions, SampleOptions
+    from streamconv.options import ConvertOptions, DiffOptions, DraftOptions, ReadOptions, SampleOptions
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
+    from streamconv.verbs.draft import Draft
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
     from streamconv.verbs.open import LazyTensor, OpenModel
@@ -44,9 +45,11 @@ else:
         "QuantizationLoss": "engine.quantization_error",
         "ConvertOptions": "options",
         "DiffOptions": "options",
+        "DraftOptions": "options",
         "ReadOptions": "options",
         "Conversion": "verbs.convert",
         "Difference": "verbs.diff",
+        "Draft": "verbs.draft",
         "Inspection": "verbs.inspect",
         "LoadReport": "verbs.load_into",
         "LazyTensor": "verbs.open",
@@ -75,6 +78,8 @@ __all__ = [
     "Diagnosis",
     "DiffOptions",
     "Difference",
+    "Draft",
+    "DraftOptions",
     "Inspection",
     "LayoutError",
     "LazyTensor",
@@ -98,6 +103,7 @@ __all__ = [
     "VerificationError",
     "convert",
     "diff",
+    "draft_layout",
     "inspect",
     "layouts",
     "load_into",

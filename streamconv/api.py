@@ -23,6 +23,7 @@ from streamconv.option_table import advice_in_python, as_keywords, documented
 from streamconv.options import (
     ConvertOptions,
     DiffOptions,
+    DraftOptions,
     ReadOptions,
     SampleOptions,
     options_of,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
+    from streamconv.verbs.draft import Draft
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
     from streamconv.verbs.open import OpenModel
@@ -275,6 +277,41 @@ def sample(
         progress=progress,
     )
     return sample.sample(*_open(folder, options), request, started)
+
+
+@_takes(DraftOptions)
+def draft_layout(
+    source: StrPath,
+    *,
+    text: StrPath | None = None,
+    reference: StrPath | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[DraftOptions],
+) -> Draft:
+    """Draft a layout for a checkpoint whose tensor names are unknown. The result's `text` is the layout file.
+
+    With a tokenizer or a `reference`, the model is run to settle what no shape shows. `text`, `reference` and
+    `progress` are as for `sample`. Each remaining guess is marked in a comment, and listed in the result's `guesses`.
+
+    Example:
+        draft = streamconv.draft_layout("model.pt", tokenizer="tokenizer.json")
+        pathlib.Path("mine.toml").write_text(draft.text)
+    """
+    started = time.perf_counter()
+    _measure_interpreter()
+    process.import_numpy()  # before anything else imports it
+    from streamconv.inference.sampling import Request
+    from streamconv.verbs import draft
+
+    require_among(options, DraftOptions)
+    request = Request(
+        prompt=DEFAULT_PROMPT,
+        tokens=0,
+        text=None if text is None else _path("text", text),
+        reference=None if reference is None else _path("reference", reference),
+        progress=progress,
+    )
+    return draft.draft(*_open(source, options), request, started)
 
 
 @overload

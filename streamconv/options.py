@@ -23,10 +23,9 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 
-class ReadOptions(TypedDict, total=False):
-    """The keywords that choose what to read, and how. None always stands for the default."""
+class _SourceOptions(TypedDict, total=False):
+    """The keywords that choose which tensors and config values to read. None always stands for the default."""
 
-    from_: StrPath | None
     config: StrPath | Mapping[str, Any] | None
     set: Mapping[str, Any] | None
     ignore_key: str | Sequence[str] | None
@@ -36,6 +35,21 @@ class ReadOptions(TypedDict, total=False):
     keep: str | Sequence[str] | None
     step: int | None
     master_weights: bool | None
+    max_memory: str | int | None
+    workers: int | None
+    no_mmap: bool | None
+
+
+class DraftOptions(_SourceOptions, total=False):
+    """The keywords of `draft_layout`, which describes a source as it is stored."""
+
+    tokenizer: StrPath | None
+
+
+class ReadOptions(_SourceOptions, total=False):
+    """The keywords that choose what to read, and how. None always stands for the default."""
+
+    from_: StrPath | None
     unchecked: bool | None
     average: StrPath | Sequence[StrPath] | None
     average_last: int | None
@@ -44,9 +58,6 @@ class ReadOptions(TypedDict, total=False):
     text_only: bool | None
     layers: str | int | Iterable[int] | None
     quantize: str | None
-    max_memory: str | int | None
-    workers: int | None
-    no_mmap: bool | None
     ignore_checksums: bool | None
 
 
@@ -142,7 +153,7 @@ def options_of(keywords: type) -> list[SharedOption]:
     """The options that a table of keywords takes, with those that the transforms declare."""
     writes_files = keywords in (DiffOptions, ConvertOptions)
     rows = (each.name for each in transform_options() if writes_files or not each.only_for_files)
-    names = {*keywords.__annotations__, *rows}
+    names = {*keywords.__annotations__, *(() if keywords is DraftOptions else rows)}
     return [option for option in all_options() if option.name in names]
 
 

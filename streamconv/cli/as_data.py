@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait
     from streamconv.inference.sampling import Sample
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
+    from streamconv.verbs.draft import Draft
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.verify import Verification
 
@@ -92,6 +93,11 @@ def of_sample(result: Sample) -> dict[str, Any]:
     """The result of `sample`, as --json prints it."""
     data: dict[str, Any] = msgspec.to_builtins(result, enc_hook=str)  # a `Note` is its text
     return data | {"passed": result.passed}
+
+
+def of_draft(result: Draft) -> object:
+    """The result of `layouts --draft`, as --json prints it."""
+    return msgspec.to_builtins(result, enc_hook=str)
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:

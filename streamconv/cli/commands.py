@@ -21,7 +21,7 @@ from streamconv.cli.streams import discard_output, print_error, print_json, prin
 from streamconv.core.result import Result
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.memory.process import claim_process
-from streamconv.options import ConvertOptions, DiffOptions, ReadOptions, SampleOptions
+from streamconv.options import ConvertOptions, DiffOptions, DraftOptions, ReadOptions, SampleOptions
 from streamconv.support.text import printable, public
 
 _source = path_argument("source", "SRC")
@@ -209,16 +209,29 @@ def sample(source: str, verbose: bool, as_json: bool, quiet: bool, **options: An
     epilog="""
     streamconv layouts
     streamconv layouts meta > mine.toml
+    streamconv layouts --draft model.pt --tokenizer tokenizer.json > mine.toml
+    streamconv layouts --draft model.pt --reference reference.pt > mine.toml
     """
 )
 @click.argument("name", required=False, shell_complete=parameters.complete_layout)
+@option("Drafting", "--draft source", "SRC", "Draft a layout for this checkpoint. The other options need this one.")
+@option("Drafting", "--reference", "PATH", "Settle it by a file that has the ids and logits of your own model.")
+@option("Drafting", "--text", "PATH", "Settle it by the perplexity of this text. [default: an English paragraph]")
+@shared(DraftOptions)
 @printing
-def layouts(name: str | None, verbose: bool, as_json: bool, quiet: bool) -> None:
-    """List the built-in layouts, or print one to copy and edit.
+def layouts(name: str | None, source: str | None, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """List the built-in layouts, print one, or draft one for your checkpoint.
 
     A layout is a TOML file that maps a checkpoint's tensor names to Hugging Face's. --from and --to take one.
+
+    --draft pairs the tensors by their shapes, names and order. With a tokenizer or a reference, it also runs the model
+    to settle what no shape shows. Each remaining guess is marked in a comment.
     """
-    if as_json:
+    if source is not None and name is None:
+        _draft(source, verbose, as_json, quiet, options)
+    elif source is not None or any(options.values()):
+        raise click.UsageError("Give either the NAME of a layout, or --draft SRC with its options.")
+    elif as_json:
         print_json(api.layouts(name) if name else api.layouts())
     elif name:
         text = public(api.layouts(name))
@@ -227,6 +240,22 @@ def layouts(name: str | None, verbose: bool, as_json: bool, quiet: bool) -> None
         layouts = api.layouts()
         width = max(map(len, layouts)) + 2
         print_lines(printable(f"{name:<{width}}{description}") for name, description in layouts.items())
+
+
+def _draft(source: str, verbose: bool, as_json: bool, quiet: bool, options: dict[str, Any]) -> None:
+    """The layout goes to standard output, so that it can be redirected, and the summary to standard error."""
+    from streamconv.cli import as_data
+
+    with _progress_bar(quiet) as progress:
+        result = api.draft_layout(source, progress=progress, **options)
+    if as_json:
+        print_json(as_data.of_draft(result))
+    else:
+        print_text(result.text)
+    if not (as_json or quiet):
+        print_error(_summary(result, verbose), None)
+    if result.matches_reference is False:
+        sys.exit(1)
 
 
 def _summary(result: Result, verbose: bool) -> Iterator[str]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES, moe, sigmoid_moe
 from streamconv.architectures.base import Architecture, Field
 from streamconv.core.config import PLACEHOLDER, TIED, TOKEN_IDS, Basis, Config, Value
+from streamconv.core.layer_types import TYPES
 from streamconv.core.names import Template
 from streamconv.core.tensors import shapes_of
 from streamconv.drafting.kinds import TensorKind, first_layer, first_of
@@ -17,6 +18,7 @@ from streamconv.drafting.proposal import Proposal
 from streamconv.drafting.words import weight_of
 from streamconv.errors import LayoutError, StreamconvError
 from streamconv.inference.diagnose.value_fixes import head_sizes
+from streamconv.layout.config.read import sections_of
 from streamconv.layout.read import is_rope_table
 from streamconv.layout.schema import PIECE, TensorRule
 from streamconv.model.model import Model
@@ -47,7 +49,7 @@ def first_draft(pipeline: Pipeline) -> Proposal:
         unmapped=[name for name in others if name not in counters],
     )
     errors = []
-    for heads in _head_values(pairing):
+    for heads in _head_values(pairing, _numbers_about_heads(source, proposal)):
         values = {key: Value(value, _GUESSED, Basis.ASSUMED) for key, value in (heads | _guesses(pairing)).items()}
         try:
             model = pipeline.model(Purpose.REARRANGE, layout=replace(proposal, values=values).layout())
@@ -106,13 +108,20 @@ def _whole(rule: TensorRule) -> TensorRule:
     return rule
 
 
-def _head_values(pairing: Pairing) -> Iterator[dict[str, Any]]:
-    """Yield the config values for each size of head that the shapes allow, the commonest first."""
+def _numbers_about_heads(source: Source, proposal: Proposal) -> list[Any]:
+    """Return the values of config keys such as `heads` and `d_head`, which are too vague for a layout to read."""
+    sections = sections_of(source.configs.for_layout(proposal.layout())[0])
+    return [value for section in sections for key, value in section.values.items() if "head" in str(key).lower()]
+
+
+def _head_values(pairing: Pairing, stated: list[Any]) -> Iterator[dict[str, Any]]:
+    """Yield the config values for each size of head that the shapes allow, the likeliest first."""
     architecture, sizes = pairing.architecture, pairing.sizes
     queries, keys = sizes.get(architecture.query_width), sizes.get(architecture.kv_width)
     heads = architecture.head_count
     if queries and keys and architecture.fields[heads].computes and sizes.keys().isdisjoint((heads, "head_dim")):
-        for size in head_sizes(queries, keys):
+        support = {size: (size, queries // size, keys // size) for size in head_sizes(queries, keys)}
+        for size in sorted(support, key=lambda size: -sum(map(stated.count, support[size]))):
             yield {heads: queries // size} | ({} if queries == sizes[architecture.width_key] else {"head_dim": size})
     yield {}
 
@@ -133,6 +142,8 @@ def _recorded(model: Model) -> dict[str, Value]:
     """Return the values that the layout should state, so that it needs no other config: those that no shape gives."""
     architecture, config = model.architecture, model.config
     assert architecture is not None
+    asked = {key: Value(architecture.usual(config, key), _GUESSED, Basis.ASSUMED) for key in config.missing()}
+    config = config.with_values(asked)
     return {key: config.entries[key] for key in architecture.fields if _is_worth_stating(architecture, config, key)}
 
 
@@ -144,7 +155,7 @@ def _is_worth_stating(architecture: Architecture, config: Config, key: str) -> b
         return basis is not Basis.ASSUMED
     if key == architecture.context_key:
         return not architecture.has_learned_positions
-    return field.computes and bool(field.lookalike or config[key] != architecture.usual(config, key))
+    return field.computes and bool(field.lookalike or key == TYPES or config[key] != architecture.usual(config, key))
 
 
 def _from_lookalikes(model: Model) -> Iterator[tuple[str, Value]]:

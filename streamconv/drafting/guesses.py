@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from streamconv.core.config import Basis
 from streamconv.drafting.proposal import Guess
-from streamconv.drafting.settle import DraftedModel, Settled
+from streamconv.drafting.settle import DraftedModel, Findings
 from streamconv.hf import catalogue
 from streamconv.inference.diagnose.candidates import CandidateFix
 from streamconv.layout.toml_format import as_toml, line_of
@@ -12,7 +12,7 @@ from streamconv.layout.toml_format import as_toml, line_of
 _MOST_ALTERNATIVES = 5
 
 
-def remaining_guesses(found: Settled) -> list[Guess]:
+def remaining_guesses(found: Findings) -> list[Guess]:
     """Return what neither the shapes, the names, the configs nor a run have decided."""
     subject = found.subject
     by_topic: dict[str, list[CandidateFix]] = {}
@@ -25,7 +25,9 @@ def remaining_guesses(found: Settled) -> list[Guess]:
         # A change to every square matrix adds nothing to the changes to each.
         if changes[0].edit and found.leaves_open(topic) and changes[0].covers.isdisjoint(by_topic)
     )
-    return [*([] if found.is_proven else _of_the_model(subject)), *_of_values(found, by_topic), *filter(None, of_rules)]
+    if found.is_proven:  # any other rules that match too compute the same
+        return list(_of_values(found, by_topic))
+    return [*_of_the_model(subject), *_of_values(found, by_topic), *filter(None, of_rules)]
 
 
 def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
@@ -46,7 +48,7 @@ def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
         yield Guess("tensors without a rule", "", comment, [f"drop = {as_toml(names)}"])
 
 
-def _of_values(found: Settled, by_topic: dict[str, list[CandidateFix]]) -> Iterator[Guess]:
+def _of_values(found: Findings, by_topic: dict[str, list[CandidateFix]]) -> Iterator[Guess]:
     subject = found.subject
     for key, value in subject.proposal.values.items():
         is_the_context = key == subject.proposal.architecture.context_key  # which no run can show

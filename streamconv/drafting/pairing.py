@@ -38,7 +38,6 @@ _OTHER_ORIENTATION = 0.7  # a matrix is (in, out) and the others are (out, in), 
 _UNUSUAL_SIZE = 0.3
 _ZERO_BIAS, _UNUSED_PART, _FUSED = 0.2, 0.05, 0.1
 _OUT_OF_ORDER = 0.02  # for two tensors of one shape; a tenth of it for others
-_SKIPPING = 3.0  # only while searching, so that leaving a weight out does not look cheaper than pairing it
 
 _Equation = tuple[Terms, int]
 
@@ -106,9 +105,10 @@ class _Search:
         self.architecture, self.kinds, self.is_in_out = architecture, kinds, is_in_out
         self.layers = frozenset[int]().union(*(kind.layers for kind in kinds))
         self.known = {UNIT: 1, architecture.width_key: width}
+        ending = (HEAD, "model.norm.weight")  # which a family's tables list before a member's own weights
         self.pieces = [
             RulePiece(Template(name), part, parts)
-            for name, weight in architecture.weights.items()
+            for name, weight in sorted(architecture.weights.items(), key=lambda each: each[0] in ending)
             if not architecture.is_of_mtp(weight)
             for parts in [3 if weight.role == "qkv" else 1]
             for part in range(parts)
@@ -215,7 +215,8 @@ class _Search:
         if (conditions := self._conditions(state, piece, frozenset())) is None:
             yield state._replace(score=state.score - _MISSING, missing=(*state.missing, piece))
         else:
-            yield state._replace(score=state.score - _SKIPPING, skipped=(*state.skipped, piece), conditions=conditions)
+            score = state.score - _skipping(piece)
+            yield state._replace(score=score, skipped=(*state.skipped, piece), conditions=conditions)
 
     def _conditions(self, state: _State, piece: RulePiece, layers: frozenset[int]) -> Mapping[str, object] | None:
         """Return the conditions once exactly these layers have the weight, or None if no config could say so."""
@@ -271,8 +272,13 @@ class _Search:
             zero_biases=zero_biases,
             missing=list(dict.fromkeys(piece.name.text for piece in state.missing)),
             left_over=left_over,
-            score=state.score + _SKIPPING * len(state.skipped) - cost,
+            score=state.score + sum(map(_skipping, state.skipped)) - cost,
         )
+
+
+def _skipping(piece: RulePiece) -> float:
+    """Return what leaving this weight out costs while searching, so that it never looks cheaper than pairing it."""
+    return _ZERO_BIAS if piece.name.text.endswith("bias") else _LEFT_OVER
 
 
 def _solved(

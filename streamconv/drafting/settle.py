@@ -64,11 +64,12 @@ class DraftedModel(LoadedModel):
     def _swaps(self) -> list[CandidateFix]:
         """A change for each two tensors of one shape that their names do not tell apart."""
         rules, tensors, swaps = self.used_rules, self.model.source.tensors, []
-        forms = {rule: (rule.stored.indices, first_of(rule.stored, tensors).shape) for rule in rules}
+        first = {rule: first_of(rule.stored, tensors) for rule in rules}
+        forms = {rule: (rule.stored.indices, tensor.shape) for rule, tensor in first.items()}
         biases = {one: other for one in rules for other in rules if weight_of(other.pieces[0]) == one.pieces[0]}
         for one, other in combinations(rules, 2):
             pairs = [(one, other), *([(biases[one], biases[other])] if one in biases and other in biases else [])]
-            if all(forms[left] == forms[right] for left, right in pairs):
+            if first[one] != first[other] and all(forms[left] == forms[right] for left, right in pairs):
                 new_names = {old.stored: new.stored for pair in pairs for old, new in (pair, pair[::-1])}
                 description = " and ".join(sorted((one.stored.text, other.stored.text))) + " swapped"
                 swaps.append(CandidateFix(description, description, edit=partial(_renamed, new_names)))
@@ -79,7 +80,7 @@ def _renamed(new_names: dict[Template, Template], rule: TensorRule) -> TensorRul
     return replace(rule, stored=new_names.get(rule.stored, rule.stored))
 
 
-class Settled(NamedTuple):
+class Findings(NamedTuple):
     """The best model that was found, and what running it has shown."""
 
     subject: DraftedModel
@@ -97,7 +98,7 @@ class Settled(NamedTuple):
         return found is not None and found.matches and found.dtype == "float32"
 
 
-def settled(subject: DraftedModel, request: Request, reference: Checkpoint | None) -> Settled:
+def settled(subject: DraftedModel, request: Request, reference: Checkpoint | None) -> Findings:
     """Search for the changes under which the model is best, and run it once more as the layout's text gives it."""
     diagnosis = numpy_backend.sample(subject, replace(request, diagnose=True), reference).diagnosis
     assert diagnosis is not None
@@ -111,18 +112,18 @@ def settled(subject: DraftedModel, request: Request, reference: Checkpoint | Non
         outcome = (
             f"The model does NOT match the reference: it first differs at {found.first_different}, by {error:.2g}."
         )
-        return Settled(subject, result, outcome=outcome)
+        return Findings(subject, result, outcome=outcome)
     if not found and diagnosis.verdict == "cannot judge":
         outcome = (
             f"Running the model settled nothing: its perplexity is {result.perplexity:,.0f}, and no alternative gives "
             "a working model. It may be undertrained, or trained on other text. Add --text FILE or --reference FILE."
         )
-        return Settled(subject, result, outcome=outcome)
+        return Findings(subject, result, outcome=outcome)
     if found:
         outcome = f"The model matches the {found.dtype} reference, within {max(found.errors.values()):.2g}."
     else:
         outcome = f"The model works: its perplexity is {result.perplexity:,.1f}, and no alternative is clearly better."
-    best, undecided = Settled(subject, result, outcome=outcome), {each.change for each in diagnosis.undecided}
+    best, undecided = Findings(subject, result, outcome=outcome), {each.change for each in diagnosis.undecided}
     untried = set() if best.is_proven else {each.description for each in changes} - coarse
     return best._replace(doubts=frozenset(each.topic for each in changes if each.description in undecided | untried))
 

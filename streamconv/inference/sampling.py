@@ -31,8 +31,8 @@ class Request(Struct, frozen=True, kw_only=True):
     tokens: int | None  # to write; None leaves that to the model's size
     text: str | None  # the path of a file to score, in place of the paragraph
     reference: str | None
-    diagnose: bool
-    show: Callable[[str], None] | None
+    diagnose: bool = False
+    show: Callable[[str], None] | None = None
     progress: Progress | None
 
     @property

@@ -23,7 +23,7 @@ class _Name(NamedTuple):
     is_transposed: bool = False
 
 
-class _Step(NamedTuple):
+class _Sides(NamedTuple):
     """One rule, or the rules for all the parts of one tensor. One side has one name, and the other has its pieces."""
 
     rule: TensorRule  # the first, which says how the pieces are joined
@@ -34,7 +34,7 @@ class _Step(NamedTuple):
 class _Application(NamedTuple):
     """A step with a value for each placeholder."""
 
-    step: _Step
+    step: _Sides
     old: tuple[str, ...]
     new: tuple[str, ...]
 
@@ -72,19 +72,19 @@ def require_reversible(renaming: Renaming, names: Iterable[str]) -> None:
                 raise LayoutError(renaming.name, cause, "Make the names in the rules more specific.")
 
 
-def _reading(renaming: Renaming) -> list[_Step]:
+def _reading(renaming: Renaming) -> list[_Sides]:
     steps = []
     for rules in renaming.rules_by_tensor:
         stored = tuple(_Name(rule.stored, rule.transpose) for rule in rules)
-        steps.append(_Step(rules[0], stored, tuple(_Name(piece.name) for piece in rules[0].pieces)))
+        steps.append(_Sides(rules[0], stored, tuple(_Name(piece.name) for piece in rules[0].pieces)))
     return steps
 
 
-def _writing(renaming: Renaming) -> list[_Step]:
-    return [_Step(step.rule, step.new, step.old) for step in _reading(renaming)]
+def _writing(renaming: Renaming) -> list[_Sides]:
+    return [_Sides(step.rule, step.new, step.old) for step in _reading(renaming)]
 
 
-def _find(steps: list[_Step], name: str) -> _Application | None:
+def _find(steps: list[_Sides], name: str) -> _Application | None:
     """Return the first step that takes this name, with the names of all that it takes and gives."""
     for step in steps:
         for old in step.old:
@@ -96,7 +96,7 @@ def _find(steps: list[_Step], name: str) -> _Application | None:
 
 def _apply(
     renaming: Renaming,
-    steps: list[_Step],
+    steps: list[_Sides],
     tensors: Mapping[str, _T],
     transpose: Callable[[_T], _T],
     regroup: Callable[[_Application, list[_T]], list[_T]],

@@ -1,6 +1,7 @@
 """Parse a layout file's TOML, with errors that name the rule at fault, and write a rule as TOML again."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -383,9 +384,9 @@ def _shortest(entry: dict[str, Any]) -> str | dict[str, Any]:
 
 
 def as_toml(value: Any) -> str:
-    """Return a value as TOML, on one line."""
+    """Return a value as one line of TOML. It is ASCII, and so survives any shell's redirection."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + " }"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_toml, value)) + "]"
-    return json.dumps(value, ensure_ascii=False)
+    return re.sub("[^ -~]", lambda other: f"\\U{ord(other[0]):08X}", json.dumps(value, ensure_ascii=False))

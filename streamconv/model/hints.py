@@ -65,8 +65,7 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
         unused = f"If the model's forward pass does not use them, add {flags}"
         return f"{model_class} does not have these buffers. {unused}"
     if extras:
-        risk = f"{model_class} has no place for these tensors, and dropping them may change the model's outputs."
-        return f"{risk} If the forward pass does not use them, add --drop PATTERN.{plain}"
+        return f"{model_class} has no place for these tensors, and dropping them may change the model's outputs.{plain}"
     if lacks and any(name in checkpoint.tensors for name in report.missing):
         return f"--keep or --drop discards tensors that {model_class} needs. Correct the pattern.{plain}"
     if kinds == {"set"}:

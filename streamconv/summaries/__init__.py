@@ -16,6 +16,7 @@ _SECTIONS = {
     "Verification": "verify:of_verification",
     "Difference": "diff:of_difference",
     "Sample": "sample:of_sample",
+    "Draft": "draft:of_draft",
     "LoadReport": "load_into:of_load_report",
 }
 _LONGEST_HEADLINE = 160

@@ -11,7 +11,7 @@ from streamconv.core.result import Result
 from streamconv.drafting.first_draft import first_draft
 from streamconv.drafting.guesses import remaining_guesses
 from streamconv.drafting.proposal import Proposal
-from streamconv.drafting.settle import DraftedModel, Settled, settled
+from streamconv.drafting.settle import DraftedModel, Findings, settled
 from streamconv.errors import ConfigError, LayoutError
 from streamconv.inference.reference import open_reference
 from streamconv.inference.sampling import Request
@@ -45,7 +45,7 @@ def draft(opened: OpenedSource, options: Options, request: Request, started: flo
     reference = None if request.reference is None else open_reference(request.reference)
     with guard.limit_to(options.max_memory):
         subject = _loaded(pipeline, first_draft(pipeline), request)
-    found = settled(subject, request, reference) if subject.tokenizer or reference else Settled(subject)
+    found = settled(subject, request, reference) if subject.tokenizer or reference else Findings(subject)
     proposal = replace(found.subject.proposal, guesses=remaining_guesses(found), outcome=found.outcome)
     if found.is_proven:  # and so the outputs do not depend on them
         proposal = replace(proposal, dropped=[*proposal.dropped, *proposal.unmapped], unmapped=[])

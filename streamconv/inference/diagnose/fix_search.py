@@ -48,7 +48,8 @@ class FixSearch:
 
     def best(self, active_parameters: int) -> State | None:
         """The changes that are each clearly needed. None if nothing that was tried can be judged."""
-        state = self._descend(AS_MAPPED, among_broken=self.metric.ranks_broken_models)
+        is_graded = self.metric.ranks_broken_models
+        state = self._descend(AS_MAPPED, among_broken=is_graded)
         if not self.metric.is_credible(self.scores[state]):
             affordable = int(_WORK_FOR_SETS / (active_parameters * self.metric.tokens))
             sets = islice(self._untried_sets(), min(max(affordable, _FEWEST_SETS), _MOST_SETS))
@@ -56,7 +57,8 @@ class FixSearch:
                 if not (batch := list(islice(sets, _SETS_AT_ONCE))):
                     return None
                 state = self.ranked([state, *batch])[0]
-            state = self._descend(state, among_broken=False)
+                if is_graded or self.metric.is_credible(self.scores[state]):
+                    state = self._descend(state, among_broken=is_graded)
         state = self._without_needless(state)
         return state if self.metric.is_credible(self.scores[state]) and self._beats_the_control(state) else None
 

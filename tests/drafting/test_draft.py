@@ -1,0 +1,237 @@
+"""`layouts --draft`. Each drafted layout is judged by the logits of the model that it converts."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from tests.drafting.disguise import rearranged_llama, renamed
+from tests.support import frontier, stacked
+from tests.support.models import HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH, LinearGpt2, meta_logits, meta_state
+from tests.support.outputs import assert_logits, logits, tensors
+from tests.support.plain import command, refusal, write
+from tests.support.sampling import blocks_of, letters_tokenizer, save_reference
+from tests.support.sources import hf_model
+
+IDS = torch.randint(VOCAB, (1, 16), generator=torch.Generator().manual_seed(0))
+SETTINGS = {"num_attention_heads": HEADS, "rope_theta": 1e4, "rms_norm_eps": 1e-6}
+
+
+def drafted(source="model.pt", **options):
+    draft = streamconv.draft_layout(source, **options)
+    write("mine.toml", draft.text)
+    return draft
+
+
+def assert_converts_to(expected, source="model.pt"):
+    streamconv.convert(source, "out", from_="mine.toml", overwrite=True)
+    assert_logits(expected if torch.is_tensor(expected) else expected(TOKENS).logits[0].detach())
+
+
+def llama(**config):
+    model = hf_model("llama", **config)
+    save_reference(model, blocks_of(model), IDS)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("gpt2", {"activation_function": "relu"}),
+        ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "intermediate_size": WIDTH}),
+        ("llama", {"num_key_value_heads": HEADS, "hidden_act": "gelu", "num_hidden_layers": 1}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 16}),
+        ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 3}),
+        (
+            "qwen3_moe",
+            {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+        ),
+    ],
+)
+def test_a_reference_settles_a_model_that_has_no_config(architecture, config):
+    model = hf_model(architecture, **config)
+    torch.save(renamed(model.state_dict()), "model.pt")
+    draft = drafted(reference=save_reference(model, blocks_of(model), IDS))
+    assert (draft.architecture, draft.matches_reference) == (architecture, True)
+    assert set(draft.guesses) <= {"max_position_embeddings"}
+    assert_converts_to(model)
+
+
+@pytest.mark.parametrize("model_type", frontier.MODEL_TYPES)
+def test_every_other_architecture_with_its_config(model_type):
+    frontier.tiny(model_type).save_pretrained("hf")
+    save_file(renamed(tensors("hf")), "model.safetensors")
+    model = frontier.tiny(model_type)
+    draft = drafted(
+        "model.safetensors", config="hf/config.json", reference=save_reference(model, blocks_of(model), IDS)
+    )
+    assert (draft.architecture, draft.matches_reference) == (model_type, True)
+    streamconv.convert("model.safetensors", "out", from_="mine.toml")
+    torch.testing.assert_close(frontier.loaded_logits("out"), frontier.logits_of(model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_reference_settles_any_arrangement(seed):
+    chance, model = random.Random(seed), llama()
+    traits = chance.sample(["in by out", "minus one", "interleaved", "grouped", "odd square", "alternating"], 3)
+    orders = {"qkv": chance.sample("qkv", 3), "mlp": chance.sample("gu", 2)}
+    torch.save(rearranged_llama(model.state_dict(), HEADS, KV_HEADS, traits=traits, **orders), "model.pt")
+    assert drafted(reference="reference.pt", set={"num_attention_heads": HEADS}).matches_reference
+    assert_converts_to(model)
+
+
+def test_names_that_say_nothing_are_settled_too():
+    model, names = llama(num_key_value_heads=HEADS), {"q_proj": "x4", "k_proj": "x2", "v_proj": "x3", "o_proj": "x1"}
+    state = {re.sub("[qkvo]_proj", lambda old: names[old[0]], name): t for name, t in model.state_dict().items()}
+    save_file(renamed(state), "model.safetensors")
+    assert drafted("model.safetensors", reference="reference.pt").matches_reference
+    assert_converts_to(model, "model.safetensors")
+
+
+def test_without_a_run_each_guess_is_marked_with_its_alternative():
+    model = llama()
+    torch.save(rearranged_llama(model.state_dict(), HEADS, KV_HEADS, mlp="ug"), "model.pt")
+    draft = drafted(set=SETTINGS)
+    assert (draft.perplexity, draft.matches_reference) == (None, None)
+    assert draft.text.count("# GUESS:") == len(draft.guesses)
+    assert {"the order of gate and up", "RoPE interleaving", "the order of q, k and v"} <= set(draft.guesses)
+    assert SETTINGS.keys().isdisjoint(draft.guesses)
+    streamconv.convert("model.pt", "out", from_="mine.toml")
+    assert not torch.allclose(logits(), model(TOKENS).logits[0], atol=0.01)
+
+    swapped = re.search(r'gate and up swapped.*\n#   (("[^"]+") = .*)', draft.text)
+    write("mine.toml", re.sub(f"(?m)^{re.escape(swapped[2])} = .*", swapped[1], draft.text))
+    assert_converts_to(model)
+
+
+def test_converting_notes_the_guesses_that_are_left():
+    torch.save(renamed(llama().state_dict()), "model.pt")
+    draft = drafted(set=SETTINGS)
+    assert sum("GUESS" in note for note in streamconv.plan("model.pt", from_="mine.toml").notes) == 1
+    write("mine.toml", draft.text.replace("GUESS:", ""))
+    assert not any("GUESS" in note for note in streamconv.plan("model.pt", from_="mine.toml").notes)
+
+
+def test_names_that_tell_leave_no_guess():
+    model, state = llama(), {}
+    for name, tensor in rearranged_llama(model.state_dict(), HEADS, KV_HEADS, qkv="kvq", mlp="ug").items():
+        state[name.replace("all", "to_kvq").replace("chan.a", "chan.up_gate")] = tensor
+    torch.save(state, "model.pt")
+    assert not [guess for guess in drafted(set=SETTINGS).guesses if guess.startswith("the order")]
+    assert_converts_to(model)
+
+
+def test_the_checkpoints_own_config_is_read():
+    state = meta_state()
+    own = {name.replace("attention.", "sa.").replace("layers", "stack"): t for name, t in state.items()}
+    torch.save({"net": own, "config": {"n_heads": HEADS, "rope_base": 500.0, "act": "silu"}}, "model.pt")
+    save_file({"ids": TOKENS, "logits": meta_logits(state, theta=500.0)[None]}, "reference.safetensors")
+    assert drafted(reference="reference.safetensors").matches_reference
+    assert_converts_to(meta_logits(state, theta=500.0))
+
+
+def test_a_config_key_that_may_matter_is_still_asked_about():
+    torch.save({"model": renamed(llama().state_dict()), "config": {"logit_softcap": 30.0}}, "model.pt")
+    assert any("logit_softcap" in note for note in drafted(set=SETTINGS).notes)
+    with refusal(streamconv.ConfigError, "logit_softcap"):
+        streamconv.convert("model.pt", "out", from_="mine.toml")
+
+
+def test_stacked_layers_and_experts():
+    state = stacked.stacked_state()
+    stacked.save(state)
+    assert drafted("in", set={"rope_theta": 1e4}).architecture == "mixtral"
+    streamconv.convert("in", "out", from_="mine.toml", ignore_key="router*")
+    assert_logits(stacked.stacked_logits(state))
+
+
+def test_a_gpt2_without_some_biases_and_with_buffers():
+    model = LinearGpt2(bias=False)
+    state = {name.replace("blocks", "body"): tensor for name, tensor in model.state_dict().items()}
+    state |= {f"body.{i}.attn.causal": torch.ones(1, 1, 16, 16).tril() for i in range(2)}
+    torch.save(state | {"positions": torch.arange(16)}, "model.pt")
+    assert drafted(set={"n_head": HEADS}).unmapped == []
+    assert_converts_to(model())
+
+    torch.save(state | {"body.0.attn.causal": torch.randn(1, 1, 16, 16)}, "model.pt")
+    with refusal(streamconv.DataError, "body.0.attn.causal"):
+        streamconv.convert("model.pt", "other", from_="mine.toml")
+
+
+@pytest.mark.parametrize("extra", [{"units.0.spare.w": WIDTH, "units.1.spare.w": WIDTH}, {"gain": 1}])
+def test_a_weight_that_has_no_place_is_dropped_only_if_a_reference_shows_it_unused(extra):
+    model = llama()
+    torch.save(renamed(model.state_dict()) | {name: torch.ones(size) for name, size in extra.items()}, "model.pt")
+    assert len(drafted(set=SETTINGS).unmapped) == 1
+    with refusal(streamconv.MismatchError, "unexpected"):
+        streamconv.convert("model.pt", "out", from_="mine.toml")
+    assert drafted(set=SETTINGS, reference="reference.pt").unmapped == []
+    assert_converts_to(model)
+
+
+def test_a_reference_of_other_weights_settles_nothing():
+    llama()
+    torch.save(renamed(hf_model("llama").state_dict()), "model.pt")
+    result = command("layouts", "--draft", "model.pt", "--reference", "reference.pt", "--json")
+    draft = json.loads(result.stdout)
+    assert (result.returncode, draft["matches_reference"]) == (1, False)
+    assert {"the architecture", "num_attention_heads", "RoPE interleaving"} <= set(draft["guesses"])
+
+
+def test_an_untrained_model_settles_nothing_by_its_perplexity():
+    model = llama(max_position_embeddings=64)
+    torch.save(renamed(model.state_dict()), "model.pt")
+    letters_tokenizer("elsewhere/tokenizer.json")
+    draft = drafted(set=SETTINGS, tokenizer="elsewhere")
+    assert draft.perplexity > VOCAB / 2
+    assert "RoPE interleaving" in draft.guesses
+    assert_converts_to(model)
+
+
+def test_the_command_prints_only_the_layout_and_nothing_uses_it_unasked():
+    torch.save(renamed(llama().state_dict()), "private-name.pt")
+    result = command("layouts", "--draft", "private-name.pt", "--set", f"num_attention_heads={HEADS}")
+    assert result.stdout == streamconv.draft_layout("private-name.pt", set={"num_attention_heads": HEADS}).text
+    assert "--from" in result.stderr
+    assert "private-name" not in result.stdout
+    Path("mine.toml").write_text(result.stdout, "utf-16")  # as PowerShell's > does
+    assert streamconv.plan("private-name.pt").architecture is None
+    assert streamconv.plan("private-name.pt", from_="mine.toml").architecture == "llama"
+    assert command("layouts", "meta", "--set", "a=1").returncode == 2
+    assert command("layouts", "meta", "--draft", "private-name.pt").returncode == 2
+
+
+def test_a_name_stays_text():
+    model = llama()
+    state = {name.replace("units", 'u"\n[config]\\ \x7fé😀'): t for name, t in renamed(model.state_dict()).items()}
+    torch.save(state, "model.pt")
+    drafted(set=SETTINGS)
+    assert_converts_to(model)
+
+
+@pytest.mark.parametrize(
+    ("edit", "names"),
+    [
+        (lambda name: None if ".n2." in name else name, ["missing", "layernorm"]),
+        (lambda name: name.replace("units.1", "units.2").replace("units.0", "units.1"), ["units.1"]),
+        (lambda name: None if "units" in name else name, ["--keep"]),
+    ],
+)
+def test_tensors_that_make_no_model_are_refused(edit, names):
+    torch.save({edit(name): t for name, t in renamed(llama().state_dict()).items() if edit(name)}, "model.pt")
+    with refusal(streamconv.LayoutError, "model.pt", *names):
+        streamconv.draft_layout("model.pt")
+
+
+def test_a_model_of_another_kind_is_refused():
+    layer = torch.nn.TransformerDecoderLayer(32, 4, 48)
+    torch.save(torch.nn.TransformerDecoder(layer, 3).state_dict(), "model.pt")
+    with refusal(streamconv.LayoutError, "model.pt"):
+        streamconv.draft_layout("model.pt")
