@@ -58,7 +58,7 @@ class BpeOptions(msgspec.Struct, kw_only=True):
 class _PipelineStep(msgspec.Struct):
     type: str
     pattern: Any = None  # of a Split
-    pretokenizers: list["_PipelineStep"] = []  # of a Sequence
+    pretokenizers: "list[_PipelineStep]" = []  # of a Sequence; Python 3.10 cannot resolve list["Name"]
 
 
 class _TokenizerModel(BpeOptions, kw_only=True):
