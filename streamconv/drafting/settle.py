@@ -1,6 +1,5 @@
 """Settle what no shape shows by running the model, with the search of `sample --diagnose`, and list what stays open."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import combinations
 from typing import NamedTuple
@@ -16,10 +15,11 @@ from streamconv.drafting.words import evidence_of_names, weight_of
 from streamconv.inference import numpy_backend
 from streamconv.inference.diagnose.candidates import CandidateFix, edited, settings_of
 from streamconv.inference.diagnose.fix_search import Diagnosis
-from streamconv.inference.diagnose.metrics import PerplexityMetric
 from streamconv.inference.loaded_model import LoadedModel
-from streamconv.inference.sampling import Request, Sample
+from streamconv.inference.reference import Agreement
+from streamconv.inference.sampling import Request
 from streamconv.layout.schema import TensorRule
+from streamconv.memory.process import return_freed_memory
 from streamconv.model.resolve import Purpose
 from streamconv.transforms.pipeline import Pipeline
 
@@ -42,7 +42,7 @@ class DraftedModel(LoadedModel):
         values = proposal.values | {key: Value(value, "a run", Basis.ASSUMED) for key, value in found.items()}
         values = {key: each for key, each in values.items() if each.value is not None}
         proposal = replace(proposal, rules=self.rules_after(changes), values=values)
-        return DraftedModel(self._pipeline, proposal, with_tokenizer=self.tokenizer is not None)
+        return DraftedModel(self._pipeline, proposal, with_tokenizer=False)
 
     def changes(self, *, with_fine: bool) -> list[CandidateFix]:
         """The usual alternatives, but none to a value that a config gives; and other pairings of the same tensors."""
@@ -84,9 +84,10 @@ class Findings(NamedTuple):
     """The best model that was found, and what running it has shown."""
 
     subject: DraftedModel
-    result: Sample | None = None
-    doubts: frozenset[str] | None = None  # the topics that it has left open, or None if it has settled nothing
     outcome: str = "The model was not run. Add --tokenizer or --reference to settle most guesses by running it."
+    perplexity: float | None = None
+    agreement: Agreement | None = None
+    doubts: frozenset[str] | None = None  # the topics that it has left open, or None if it has settled nothing
 
     def leaves_open(self, topic: str) -> bool:
         return self.doubts is None or topic in self.doubts
@@ -94,43 +95,50 @@ class Findings(NamedTuple):
     @property
     def is_proven(self) -> bool:
         """Whether it matches a float32 reference."""
-        found = self.result.reference if self.result else None
-        return found is not None and found.matches and found.dtype == "float32"
+        return self.agreement is not None and self.agreement.matches and self.agreement.dtype == "float32"
 
 
 def settled(subject: DraftedModel, request: Request, reference: Checkpoint | None) -> Findings:
-    """Search for the changes under which the model is best, and run it once more as the layout's text gives it."""
+    """Search for the changes under which the model is best, by the reference if there is one."""
     diagnosis = numpy_backend.sample(subject, replace(request, diagnose=True), reference).diagnosis
     assert diagnosis is not None
-    changes, needed = subject.changes(with_fine=True), {each.change for each in diagnosis.mistakes}
-    coarse = {each.description for each in subject.changes(with_fine=False)}
-    made = [*(each for each in changes if each.description in needed), *_better_values(diagnosis, changes)]
-    subject = subject.after(made)
-    result = numpy_backend.sample(subject, request, reference)
-    if (found := result.reference) and not found.matches:
-        error = found.errors[str(found.first_different)]
-        outcome = (
-            f"The model does NOT match the reference: it first differs at {found.first_different}, by {error:.2g}."
-        )
-        return Findings(subject, result, outcome=outcome)
-    if not found and diagnosis.verdict == "cannot judge":
-        outcome = (
-            f"Running the model settled nothing: its perplexity is {result.perplexity:,.0f}, and no alternative gives "
-            "a working model. It may be undertrained, or trained on other text. Add --text FILE or --reference FILE."
-        )
-        return Findings(subject, result, outcome=outcome)
-    if found:
-        outcome = f"The model matches the {found.dtype} reference, within {max(found.errors.values()):.2g}."
+    return_freed_memory()
+    changes = {change.description: change for change in subject.changes(with_fine=True)}
+    made = [changes[each.change] for each in diagnosis.mistakes]
+    if reference:
+        found = _by_reference(subject.after(made), replace(request, text=None), reference)
+        is_conclusive = found.agreement is not None and found.agreement.matches
     else:
-        outcome = f"The model works: its perplexity is {result.perplexity:,.1f}, and no alternative is clearly better."
-    best, undecided = Findings(subject, result, outcome=outcome), {each.change for each in diagnosis.undecided}
-    untried = set() if best.is_proven else {each.description for each in changes} - coarse
-    return best._replace(doubts=frozenset(each.topic for each in changes if each.description in undecided | untried))
+        found, is_conclusive = _by_perplexity(subject, made, changes, diagnosis), diagnosis.verdict != "cannot judge"
+    tried = changes if found.is_proven else [change.description for change in subject.changes(with_fine=False)]
+    left_open = (changes.keys() - tried) | {each.change for each in diagnosis.undecided}
+    return found._replace(doubts=frozenset(changes[each].topic for each in left_open) if is_conclusive else None)
 
 
-def _better_values(diagnosis: Diagnosis, changes: list[CandidateFix]) -> Iterator[CandidateFix]:
-    """Yield the config values that score a little better than the best model, though not clearly; the best last."""
-    by_description = {change.description: change for change in changes if change.settings}
-    for trial in reversed(diagnosis.undecided if diagnosis.measure == PerplexityMetric.measure else []):
-        if trial.change in by_description and trial.score < _WORTH_TAKING * (diagnosis.mended or diagnosis.as_mapped):
-            yield by_description[trial.change]
+def _by_reference(subject: DraftedModel, request: Request, reference: Checkpoint) -> Findings:
+    found = numpy_backend.sample(subject, request, reference).reference
+    assert found is not None
+    outcome = f"The model matches the {found.dtype} reference, within {max(found.errors.values()):.2g}."
+    if stage := found.first_different:
+        outcome = (
+            f"The model does NOT match the reference: the relative error is {found.errors[stage]:.2g} at {stage}, "
+            "where it first differs. Your code may compute something that this architecture does not."
+        )
+    return Findings(subject, outcome, agreement=found)
+
+
+def _by_perplexity(
+    subject: DraftedModel, made: list[CandidateFix], changes: dict[str, CandidateFix], diagnosis: Diagnosis
+) -> Findings:
+    perplexity = diagnosis.mended or diagnosis.as_mapped
+    if diagnosis.verdict == "cannot judge":
+        outcome = (
+            f"Running the model settled nothing: its perplexity is {perplexity:,.0f}, and no alternative gives a "
+            "working model. It may be undertrained, or trained on other text. Add --text FILE or --reference FILE."
+        )
+        return Findings(subject, outcome, perplexity)
+    value = next((each for each in diagnosis.undecided if changes[each.change].settings), None)
+    if value and value.score < _WORTH_TAKING * perplexity:
+        made, perplexity = [*made, changes[value.change]], value.score
+    outcome = f"The model works: its perplexity is {perplexity:,.1f}, and no alternative is clearly better."
+    return Findings(subject.after(made), outcome, perplexity)
