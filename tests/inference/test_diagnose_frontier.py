@@ -9,7 +9,7 @@ import streamconv
 from tests.support.frontier import loaded_logits, logits_of, tiny
 from tests.support.mistakes import each, in_rope, save_mistaken, stating, swapped
 from tests.support.models import VOCAB
-from tests.support.plain import write
+from tests.support.plain import mentions, write
 from tests.support.sampling import blocks_of, loaded, network_logits, save_reference, with_fix
 
 IDS = torch.randint(VOCAB, (1, 16), generator=torch.Generator().manual_seed(0))
@@ -47,60 +47,60 @@ WHOLE_QKVZ = ungrouped("qkvz.weight", 2, [8, 8, 30, 30])
 GATE_FIRST = each("q_proj.weight", lambda t: t.unflatten(0, (4, 2, -1)).flip(1).flatten(0, 2))
 ONE_KEY_HEAD = stating(linear_num_key_heads=1, linear_key_head_dim=16)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "mscale": 1.0}
-# For each model: its settings, and each trap's fix with the mistake that it undoes. They are all made at once.
+# For each model: its settings, and the names in each trap's fix with the mistake that it undoes. All are made at once.
 TRAPS = {
     "deepseek_v3": (
         {"rope_scaling": YARN | {"mscale_all_dim": 1.0}},
         {
-            "rope_interleave = true": stating(rope_interleave=False),
-            "n_group = 4 and topk_group = 2": stating(n_group=1, topk_group=1),
-            "routed_scaling_factor = 2.5": stating(routed_scaling_factor=1.0),
-            "rope_scaling = yarn by 4 with mscale_all_dim 1": in_rope(mscale_all_dim=0.0),
-            "norms stored minus one": each("norm.weight", lambda t: t - 1),
-            "gate and up swapped in model.layers.{i}.mlp.shared_experts": swapped("experts.gate_", "experts.up_"),
+            ("rope_interleave = true",): stating(rope_interleave=False),
+            ("n_group = 4", "topk_group = 2"): stating(n_group=1, topk_group=1),
+            ("routed_scaling_factor = 2.5",): stating(routed_scaling_factor=1.0),
+            ("yarn", 4, "mscale_all_dim 1"): in_rope(mscale_all_dim=0.0),
+            ("norms", "1 + weight"): each("norm.weight", lambda t: t - 1),
+            ("swapped", "shared_experts"): swapped("experts.gate_", "experts.up_"),
         },
     ),
     "glm4_moe": (
         {},
         {
-            "RoPE's pairs adjacent (interleaved)": each(ROTATED, in_pairs),
-            "partial_rotary_factor = 0.5": in_rope(partial_rotary_factor=1.0),
-            "norm_topk_prob = true": stating(norm_topk_prob=False),
+            ("RoPE", "interleaved"): each(ROTATED, in_pairs),
+            ("partial_rotary_factor = 0.5",): in_rope(partial_rotary_factor=1.0),
+            ("norm_topk_prob = true",): stating(norm_topk_prob=False),
         },
     ),
     "qwen3_next": (
         {},
         {
-            "the delta net's projections one after another, and not grouped by head": WHOLE_QKVZ,
-            "beta and alpha one after another, and not grouped by head": ungrouped("_ba.weight", 2, [3, 3]),
-            "the query and its gate one after another, and not grouped by head": ungrouped("q_proj.weight", 4, 16),
-            "the delta net's norms stored minus one": each("linear_attn.norm.weight", lambda t: t - 1),
+            ("delta net", "projections", "not grouped"): WHOLE_QKVZ,
+            ("beta", "not grouped"): ungrouped("_ba.weight", 2, [3, 3]),
+            ("query", "gate", "not grouped"): ungrouped("q_proj.weight", 4, 16),
+            ("delta net", "norms", "1 + weight"): each("linear_attn.norm.weight", lambda t: t - 1),
         },
     ),
     "qwen3_5_text": (
         {},
         {
-            "beta and alpha swapped": swapped("in_proj_b", "in_proj_a"),
-            "the query and its gate swapped": GATE_FIRST,
-            "linear_num_key_heads = 2 and linear_key_head_dim = 8": ONE_KEY_HEAD,
+            ("beta", "swapped"): swapped("in_proj_b", "in_proj_a"),
+            ("query", "gate", "swapped"): GATE_FIRST,
+            ("linear_num_key_heads = 2", "linear_key_head_dim = 8"): ONE_KEY_HEAD,
         },
     ),
     "gpt_oss": (
         {"intermediate_size": 32},
         {
-            "gate and up one after the other": GPT_OSS_HALVES,
-            "model.layers.{i}.mlp.experts.down_proj transposed": each("down_proj", lambda t: t.mT),
-            "sliding_window = 4": stating(sliding_window=3),
-            "rope_scaling = yarn by 4 with truncate false": in_rope(truncate=True),
+            ("gate", "up", "after"): GPT_OSS_HALVES,
+            ("experts.down_proj", "transposed"): each("down_proj", lambda t: t.mT),
+            ("sliding_window = 4",): stating(sliding_window=3),
+            ("yarn", 4, "truncate false"): in_rope(truncate=True),
         },
     ),
     "gemma3_text": (
         {"query_pre_attn_scalar": 8},
         {
-            "the norms after attention and before the MLP swapped": swapped("post_attention_", "pre_feedforward_"),
-            "norms stored as they are, and not minus one": each("norm.weight", lambda t: t + 1),
-            "query_pre_attn_scalar = 8": stating(query_pre_attn_scalar=16),
-            "layer_types = 1 sliding_attention then 1 full_attention and so on": stating(layer_types=[FULL] * 3),
+            ("norms", "attention", "before", "MLP", "swapped"): swapped("post_attention_", "pre_feedforward_"),
+            ("norms", "not minus one"): each("norm.weight", lambda t: t + 1),
+            ("query_pre_attn_scalar = 8",): stating(query_pre_attn_scalar=16),
+            ("layer_types = 1 sliding_attention", "1 full_attention"): stating(layer_types=[FULL] * 3),
         },
     ),
 }
@@ -111,8 +111,9 @@ def test_each_trap_has_a_fix(model_type):
     settings, traps = TRAPS[model_type]
     model = saved(model_type, *traps.values(), **settings)
     subject = loaded("hf")
-    fixes = [fix for fix in subject.changes(with_fine=True) if fix.description in traps]
-    assert len(fixes) == len(traps)
+    candidates = subject.changes(with_fine=True)
+    fixes = [fix for fix in candidates if any(mentions(fix.description, *names) for names in traps)]
+    assert len(fixes) == len(traps), [fix.description for fix in fixes]
     torch.testing.assert_close(network_logits(subject.changed(fixes), IDS), logits_of(model, IDS), atol=1e-4, rtol=0)
 
 

@@ -13,7 +13,7 @@ from tests.support.trial_ops import scale_every_tensor
 
 
 @pytest.mark.parametrize("spooled", [False, True])
-def test_the_worked_example_in_the_docs(spooled, tiny_tiles, monkeypatch):
+def test_stacked_layers_and_experts_convert_both_ways(spooled, tiny_tiles, monkeypatch):
     if spooled:
         monkeypatch.setattr(plans, "CACHEABLE", 0)
     save(state := stacked_state())

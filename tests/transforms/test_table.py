@@ -74,5 +74,5 @@ def test_the_command_line_has_its_flag(flags, seen):
 
 @pytest.mark.parametrize("given", [{"dtype": False}, {"lora": False}, {"lora": b"adapter"}])
 def test_only_a_flag_is_turned_off_by_false(given):
-    with refusal(UsageError):
+    with refusal(UsageError, *(f"--{name}" for name in given)):
         streamconv.plan("hf", **given)

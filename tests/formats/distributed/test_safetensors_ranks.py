@@ -186,7 +186,7 @@ def test_automodels_other_files_show_a_missing_rank(path, content, named):
 def test_the_files_of_an_earlier_save_are_refused(earlier):
     save_slices("in", odd_state(), **earlier)
     save_slices("in", odd_state(), (2,))
-    with refusal(SourceError):
+    with refusal(SourceError, "shard-00001-model-00002" if "parts" in earlier else "overlap"):
         converted()
 
 
