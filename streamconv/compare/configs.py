@@ -84,7 +84,7 @@ def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
     if model.library and stated_config(model) is None and options.set:
         assignments[model.library.config_file] = options.set | assignments.get(model.library.config_file, {})
     for name, values in assignments.items():
-        documents[name] |= overridden(documents[name], values, documents[name])
+        documents[name] |= overridden(documents[name], values, documents[name], name)
     return documents | {name: {"sha256": _digest(file)} for name, file in _compared_whole(side).items()}
 
 

@@ -1,5 +1,6 @@
 """Make a proposal from headers alone: the best pairing, the config's values, and the likeliest for the rest."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,12 +16,11 @@ from streamconv.core.tensors import shapes_of
 from streamconv.drafting.kinds import TensorKind, first_layer, first_of
 from streamconv.drafting.pairing import Pairing, best_pairing
 from streamconv.drafting.proposal import Proposal
-from streamconv.drafting.words import weight_of
 from streamconv.errors import LayoutError, StreamconvError
 from streamconv.inference.diagnose.value_fixes import head_sizes
 from streamconv.layout.config.read import sections_of
 from streamconv.layout.read import is_rope_table
-from streamconv.layout.schema import PIECE, TensorRule
+from streamconv.layout.schema import TensorRule
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
 from streamconv.model.source import Source
@@ -88,24 +88,16 @@ def _required(source: Source, pairing: Pairing | None) -> Pairing:
 
 
 def _with_zero_biases(pairing: Pairing) -> list[TensorRule]:
-    """Return the rules, each followed by an optional one for its bias if the class has one and the source has none."""
-    absent = {weight_of(piece): piece for piece in pairing.zero_biases}
-    rules = []
-    for rule in pairing.rules:
-        rules.append(rule)
-        if biases := tuple(absent[piece] for piece in rule.pieces if piece in absent):
-            name = Template(f"{rule.stored.text.removesuffix('.weight')}.bias")
-            rules.append(replace(rule, stored=name, pieces=biases, transpose=False, optional=True))
-    others = (piece for piece in pairing.zero_biases if not piece.name.text.endswith(".bias"))
-    return [_whole(rule) for rule in (*rules, *(TensorRule(each.name, (each,), optional=True) for each in others))]
-
-
-def _whole(rule: TensorRule) -> TensorRule:
-    """Return the rule with a weight in place of all its parts in order."""
-    first = rule.pieces[0]
-    if first.parts > 1 and rule.pieces == tuple(replace(first, part=part) for part in range(first.parts)):
-        return rule if PIECE in rule.stack else replace(rule, pieces=(replace(first, parts=1),))
-    return rule
+    """Return the rules, and an optional one for each bias that the class has and the source lacks."""
+    parts = Counter(piece.name for piece in pairing.zero_biases)
+    pieces = dict.fromkeys(
+        replace(piece, part=0, parts=1) if parts[piece.name] == piece.parts else piece for piece in pairing.zero_biases
+    )
+    rules = list(pairing.rules)
+    for piece in pieces:
+        stored = Template(f"absent.{piece.name}.{piece.part}".removesuffix(".0"))
+        rules.append(TensorRule(stored, (piece,), optional=True))
+    return rules
 
 
 def _numbers_about_heads(source: Source, proposal: Proposal) -> list[Any]:

@@ -29,6 +29,7 @@ _MOST_KINDS = 100  # the largest architecture has about 45
 _THIRDS: tuple[Role, ...] = ("query", "key", "value")  # of a weight that Hugging Face has fused
 _FUSIONS: tuple[tuple[Role, ...], ...] = (
     ("query", "output_gate", "key", "value"),
+    ("query", "key"),
     ("key", "value"),
     ("gate", "up"),
 )
@@ -157,7 +158,7 @@ class _Search:
             if not named <= set(first.name.indices) or bool(kind.layers) != (LAYER in first.name.indices):
                 continue
             stack = [index for index in first.name.indices if index not in named]
-            if len(kind.shape) == len(stack) + len(weight.axes) + 1 and self._may_be_stacked(unnamed, kind, len(stack)):
+            if len(kind.shape) == len(stack) + len(weight.axes) + 1:
                 stack.append(PIECE)
             if len(kind.shape) != len(stack) + len(weight.axes):
                 continue
@@ -166,7 +167,9 @@ class _Search:
                 rule = replace(
                     unnamed, stored=kind.stored, pieces=tuple(pieces), transpose=transpose, stack=tuple(stack)
                 )
-                axes = zip(stored_terms(layout, rule), kind.shape, strict=True)
+                if (stored := self._as_stored(rule, kind)) is None:
+                    continue
+                axes = zip(stored_terms(layout, stored), kind.shape, strict=True)
                 equations = tuple((terms, size) for terms, size in axes if terms)
                 is_unusual = self._is_oriented_otherwise(rule)
                 if _solved(self.known, equations) and not (is_unusual and kind.shape[-1] == kind.shape[-2]):
@@ -176,10 +179,17 @@ class _Search:
                         number, self.pieces.index(first), rule, equations, agreement_of_names(architecture, rule) - cost
                     )
 
-    def _may_be_stacked(self, rule: TensorRule, kind: TensorKind, axis: int) -> bool:
-        """Return whether the rule's pieces are of one shape, and as many as this axis is long."""
-        shapes = {self._weight(piece).axes for piece in rule.pieces}
-        return len(rule.pieces) == kind.shape[axis] > 1 and len(shapes) == 1 and rule.groups == 1
+    def _as_stored(self, rule: TensorRule, kind: TensorKind) -> TensorRule | None:
+        """Return the rule as a layout would have it, or None if its axis of pieces does not fit this kind.
+
+        A weight's parts in order are that weight. An axis of length one, as in [1, positions, width], has one piece.
+        """
+        first = rule.pieces[0]
+        count = kind.shape[-1 - len(self._weight(first).axes)] if PIECE in rule.stack else 1
+        if count == 1 and rule.pieces == tuple(replace(first, part=part) for part in range(first.parts)):
+            rule = replace(rule, pieces=(replace(first, parts=1),))
+        are_alike = len({self._weight(piece).axes for piece in rule.pieces}) == 1 and rule.groups == 1
+        return rule if PIECE not in rule.stack or (are_alike and len(rule.pieces) == count) else None
 
     def _is_oriented_otherwise(self, rule: TensorRule) -> bool:
         name, weight = rule.pieces[0].name, self._weight(rule.pieces[0])
@@ -196,10 +206,12 @@ class _Search:
         if piece in state.covered:
             yield state
             return
-        taken = {option.kind for option in state.chosen}
+        taken, fusions = {option.kind for option in state.chosen}, [set(option.rule.pieces) for option in state.chosen]
         for option in options:
             if option.kind in taken or not state.covered.isdisjoint(option.rule.pieces):
                 continue
+            if piece.name.text.endswith(".bias") and set(map(weight_of, option.rule.pieces)) not in fusions:
+                continue  # biases are fused as their weights are
             conditions = self._conditions(state, piece, self.kinds[option.kind].layers or self.layers)
             solution = _solved(state.sizes, state.unsolved + option.equations)
             if conditions is not None and solution and self._are_possible(solution[0]):
@@ -265,9 +277,12 @@ class _Search:
         unusual += sizes.get(architecture.context_key, 0) > sizes.get("vocab_size", 0)
         cost = _LEFT_OVER * len(left_over) + _ZERO_BIAS * len(zero_biases) + _UNUSED_PART * unused
         cost += _UNUSUAL_SIZE * unusual
+        if sizes.get(architecture.context_key, 0) == sizes.get("vocab_size"):  # the head may pass for the positions
+            cost += _LEFT_OVER
+        chosen = sorted(state.chosen, key=attrgetter("place"))
         return Pairing(
             architecture=architecture,
-            rules=[option.rule for option in sorted(state.chosen, key=attrgetter("place"))],
+            rules=[self._as_stored(option.rule, self.kinds[option.kind]) or option.rule for option in chosen],
             sizes=sizes,
             zero_biases=zero_biases,
             missing=list(dict.fromkeys(piece.name.text for piece in state.missing)),

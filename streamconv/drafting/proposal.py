@@ -65,7 +65,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
         yield from ("", "[tensors]")
         for rule in self.rules:
             yield from self._guesses_about(rule.stored.text)
-            yield line_of(rule)
+            yield line_of(rule) + ("  # written as zeros" if rule.optional else "")
         if self.masks:
             yield from ("", "[masks]  # Converting checks that these are causal masks, and drops them.")
             yield from (f'{as_toml(name.text)} = {{ ones = "seen", optional = true }}' for name in self.masks)

@@ -10,7 +10,7 @@ from streamconv.core.names import Template
 from streamconv.layout.schema import RulePiece, TensorRule
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SEPARATORS = re.compile(r"([^A-Za-z]+)")
+_TOKEN = re.compile(r"[A-Za-z]+|[0-9]+")
 _LETTERS = re.compile(r"(?:w|b|to)?([qkv]{1,3})(?:w|b|proj|norm)?")  # as in `wq` and `qkv`
 # Each meaning, and the words that have it. A word that has none stands for itself, as `sinks` does.
 _MEANINGS = {
@@ -44,6 +44,7 @@ _OF_ROLES: dict[Role | None, tuple[str, ...]] = {
     "up": ("in",),
 }
 _OF_MODULES = {"attn.c_proj": "out", "mlp.c_proj": "out", "w2": "out", "lm_head": "out", "wte": "token"}
+_EMPTY_WORDS = {"model", "transformer", "layers", "h", "self", "c"}  # which would only favour one architecture
 _FOR_ITS_ORDER, _FOR_ITS_MODULE, _FOR_NO_BIAS = 0.5, 2.0, 5.0  # against 1 for each meaning that two names share
 
 
@@ -65,7 +66,7 @@ def _meanings_of(architecture: Architecture, piece: RulePiece) -> set[str]:
     ]
     if weight.role == "qkv":
         unsaid += "qkv"[piece.part] if piece.parts > 1 else "qkv"
-    return {*meanings(name), *_OF_ROLES.get(weight.role, ()), *unsaid}
+    return {*meanings(name), *_OF_ROLES.get(weight.role, ()), *unsaid} - _EMPTY_WORDS
 
 
 def in_named_order(architecture: Architecture, stored: Template, pieces: Sequence[RulePiece]) -> list[RulePiece] | None:
@@ -92,7 +93,7 @@ def agreement_of_names(architecture: Architecture, rule: TensorRule) -> float:
 
 def distance_of_modules(weight: Template, bias: Template) -> float:
     """Return how much speaks against two names being one module's weight and bias: 0 for `fc.w` and `fc.b`."""
-    pieces = [_SEPARATORS.split(name.text) for name in (weight, bias)]
+    pieces = [_TOKEN.findall(name.text) for name in (weight, bias)]
     is_one_module = len(pieces[0]) == len(pieces[1]) and sum(map(ne, *pieces)) == 1
     return 0.0 if is_one_module else _FOR_ITS_MODULE
 

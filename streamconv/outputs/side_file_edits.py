@@ -142,7 +142,7 @@ def _assigned(file: SideFile, values: Mapping[str, Any]) -> SideFile:
     if not isinstance(document, dict):
         raise ConfigError(file.name, "this file is not a JSON object, so --set cannot change it", "Fix the file.")
     require_writable(file.name, document)
-    return SideFile(file.name, json_bytes(document | overridden(document, values, document)))
+    return SideFile(file.name, json_bytes(document | overridden(document, values, document, file.name)))
 
 
 _SCANNED_BY_A_PLAN = 64 * MiB  # in all

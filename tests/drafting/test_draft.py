@@ -165,6 +165,26 @@ def test_a_gpt2_without_some_biases_and_with_buffers():
         streamconv.convert("model.pt", "other", from_="mine.toml")
 
 
+def test_a_leading_axis_of_one_as_tensorflow_has():
+    model = hf_model("gpt2", tie_word_embeddings=False)
+    state = {name: t[None] if t.ndim == 2 and "wte" not in name else t for name, t in model.state_dict().items()}
+    torch.save(renamed(state), "model.pt")
+    drafted(set={"n_head": HEADS})
+    assert_converts_to(model)
+
+
+def test_a_head_does_not_pass_for_position_embeddings():
+    names = {"model.": "transformer.", "embed_tokens": "wte", "layers": "h", "input_layernorm": "ln_1"}
+    names |= {"post_attention_layernorm": "ln_2", "o_proj": "c_proj", "down_proj": "c_proj"}
+    model = llama(num_key_value_heads=HEADS)
+    torch.save(
+        {re.sub("|".join(names), lambda old: names[old[0]], name): t for name, t in model.state_dict().items()},
+        "model.pt",
+    )
+    assert drafted(set=SETTINGS).architecture == "llama"
+    assert_converts_to(model)
+
+
 @pytest.mark.parametrize("extra", [{"units.0.spare.w": WIDTH, "units.1.spare.w": WIDTH}, {"gain": 1}])
 def test_a_weight_that_has_no_place_is_dropped_only_if_a_reference_shows_it_unused(extra):
     model = llama()

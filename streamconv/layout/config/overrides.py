@@ -11,7 +11,9 @@ from streamconv.layout.schema import KeyRule, Layout
 from streamconv.support.text import suggestion
 
 
-def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def overridden(
+    current: Mapping[str, Any], overrides: Mapping[str, Any], known: Collection[str], of: str = "this model's config"
+) -> dict[str, Any]:
     """Return the top-level values that the overrides change. `rope_scaling.factor=32` changes one entry of a table."""
     changed: dict[str, Any] = {}
     for path, value in overrides.items():
@@ -24,13 +26,13 @@ def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: 
             advice = (
                 f"Did you mean {' or '.join(nested)}? " if nested else suggestion(key, known)
             ) + "`streamconv inspect SRC -v` lists the config's keys."
-            raise ConfigError("--set", f"{key} is not a key of this model's config", advice)
+            raise ConfigError("--set", f"{key} is not a key of {of}", advice)
         table = changed.get(key, current.get(key))
         if not isinstance(table, dict):
             advice = f"Set the whole dict as JSON: --set '{key}={{\"{inner}\": ...}}'"
-            cause = f"{key} is not a dict in this model's config, so one of its entries cannot be set"
+            cause = f"{key} is not a dict in {of}, so one of its entries cannot be set"
             raise ConfigError("--set", cause, advice)
-        changed[key] = table | overridden(table, {inner: value}, table)
+        changed[key] = table | overridden(table, {inner: value}, table, of)
     return changed
 
 
