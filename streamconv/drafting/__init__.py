@@ -1,6 +1,6 @@
 """Draft a layout for a checkpoint in unknown names.
 
-    tensors --kinds--> TensorKinds --pairing--> Pairing --settings--> Proposal --settle--> Proposal --text--> TOML
+    tensors --kinds--> TensorKinds --pairing--> Pairing --first_draft--> Proposal --settle--> Proposal --guesses--> TOML
 
-Only `settle` reads values. Whatever neither a shape, a name nor a run of the model decides is marked in the text.
+Whatever neither a shape, a name, a config nor a run of the model decides is marked in the text as a guess.
 """

@@ -56,7 +56,7 @@ def _of_values(found: Findings, by_topic: dict[str, list[CandidateFix]]) -> Iter
         if value.basis is not Basis.ASSUMED or not is_open or key == "head_dim":  # which goes with the number of heads
             continue
         others = [as_toml(each.settings[key]) for each in by_topic.get(key, ()) if each.settings[key] is not None]
-        comment = f"No config gives {key}."
+        comment = f"{key} is taken from `{value.origin}`." if value.origin else f"No config gives {key}."
         if is_the_context:
             comment += " It should be the longest sequence that the model was trained on."
         elif others:

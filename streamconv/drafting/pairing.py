@@ -233,7 +233,7 @@ class _Search:
     def _conditions(self, state: _State, piece: RulePiece, layers: frozenset[int]) -> Mapping[str, object] | None:
         """Return the conditions once exactly these layers have the weight, or None if no config could say so."""
         weight, name = self._weight(piece), piece.name.text
-        if name.endswith("bias") or name == HEAD:  # zeros, or the embedding, take its place
+        if name == HEAD or (name.endswith("bias") and not layers):  # the embedding, or zeros, take its place
             return state.conditions
         may_be_empty = next((each for _, each in weight.terms if each in self.architecture.may_be_zero), None)
         implied: dict[str | None, object] = {weight.when or may_be_empty: bool(layers), weight.unless: not layers}

@@ -60,7 +60,9 @@ class Proposal(Struct, frozen=True, kw_only=True):
         yield from ("", "[config]")
         for key, value in self.values.items():
             yield from self._guesses_about(key)
-            origin = {Basis.SET: "  # from --set", Basis.READ: "  # from the config"}.get(value.basis, "")
+            origin = {Basis.SET: "  # from --set", Basis.READ: "  # from the checkpoint or a config"}.get(
+                value.basis, ""
+            )
             yield f"{key} = {as_toml({'default': value.value})}{origin}"
         yield from ("", "[tensors]")
         for rule in self.rules:

@@ -39,7 +39,7 @@ class DraftedModel(LoadedModel):
         proposal, settings = self.proposal, settings_of(changes)
         spelled = proposal.architecture.spell(self.model.config.values | settings)  # TOML has no null
         found = {key: spelled[key] if value is None else value for key, value in settings.items()}
-        values = proposal.values | {key: Value(value, "a run", Basis.ASSUMED) for key, value in found.items()}
+        values = proposal.values | {key: Value(value, "", Basis.ASSUMED) for key, value in found.items()}
         values = {key: each for key, each in values.items() if each.value is not None}
         proposal = replace(proposal, rules=self.rules_after(changes), values=values)
         return DraftedModel(self._pipeline, proposal, with_tokenizer=False)

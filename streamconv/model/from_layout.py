@@ -75,6 +75,9 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
         if lacks_only_its_head and (unread or config.missing()):
             require_answered(layout, config.without(TIED), unread)
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
+    if source.stated and layout.name not in registry.builtin_names() and report.unexpected and not report.missing:
+        unused = "Only if the model's outputs do not depend on them, list them under its `drop` instead."
+        advice = f"Give these tensors rules in {layout.name}. {unused}"
     report.require_clean(source.where, f"the checkpoint does not match the {layout.name} layout:", advice)
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
     _require_known_rope_type(layout, config)

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 import streamconv
 from tests.drafting.disguise import rearranged_llama, renamed
 from tests.support import frontier, stacked
-from tests.support.models import HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH, LinearGpt2, meta_logits, meta_state
+from tests.support.models import HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH, LinearGpt2, angles, meta_logits, meta_state
 from tests.support.outputs import assert_logits, logits, tensors
-from tests.support.plain import command, refusal, write
+from tests.support.plain import command, document, refusal, write
 from tests.support.sampling import blocks_of, letters_tokenizer, save_reference
 from tests.support.sources import hf_model
 
@@ -165,6 +165,25 @@ def test_a_gpt2_without_some_biases_and_with_buffers():
         streamconv.convert("model.pt", "other", from_="mine.toml")
 
 
+@pytest.mark.parametrize(("name", "has_positions"), [("omega", False), ("inv_freq", False), ("freqs_cis", True)])
+def test_a_stored_rope_table_gives_theta_and_the_heads(name, has_positions):
+    model = llama(rope_parameters={"rope_type": "default", "rope_theta": 3e4})
+    table = angles(16, 3e4)[:, 0] if has_positions else model.model.rotary_emb.inv_freq
+    torch.save(renamed(model.state_dict()) | {f"units.{i}.{name}": table for i in range(2)}, "model.pt")
+    draft = drafted(set={"rms_norm_eps": 1e-6})
+    assert (draft.architecture, draft.unmapped, "rope_theta" in draft.guesses) == ("llama", [], False)
+    assert_converts_to(model)
+
+
+def test_vague_config_keys_make_the_guesses_and_drop_is_recorded():
+    model = llama()
+    state = renamed(model.state_dict()) | {"probe.w": torch.ones(3, WIDTH)}
+    torch.save({"model": state, "config": {"q_heads": HEADS, "ctx": 77, "norm_eps": 1e-6}}, "model.pt")
+    assert {"num_attention_heads", "max_position_embeddings"} <= set(drafted(drop="probe.*").guesses)
+    assert_converts_to(model)
+    assert document("out/config.json")["max_position_embeddings"] == 77
+
+
 def test_a_leading_axis_of_one_as_tensorflow_has():
     model = hf_model("gpt2", tie_word_embeddings=False)
     state = {name: t[None] if t.ndim == 2 and "wte" not in name else t for name, t in model.state_dict().items()}
@@ -190,7 +209,7 @@ def test_a_weight_that_has_no_place_is_dropped_only_if_a_reference_shows_it_unus
     model = llama()
     torch.save(renamed(model.state_dict()) | {name: torch.ones(size) for name, size in extra.items()}, "model.pt")
     assert len(drafted(set=SETTINGS).unmapped) == 1
-    with refusal(streamconv.MismatchError, "unexpected"):
+    with refusal(streamconv.MismatchError, "unexpected", "`drop`"):
         streamconv.convert("model.pt", "out", from_="mine.toml")
     assert drafted(set=SETTINGS, reference="reference.pt").unmapped == []
     assert_converts_to(model)

@@ -127,6 +127,9 @@ def _ids(
         candidates[role] = list(dict.fromkeys(found))
     if not candidates["eos"] and encoding.impossible is not None:
         candidates["eos"] = [_harmless_end(loaded, tokens, types, encoding.impossible)]
+        loaded.notes.append(
+            "No end-of-text token was found, so llama.cpp will not stop. If there is one, add --set eos_token_id=N."
+        )
     written: Keys = {keys.IDS[role]: found[0] for role, found in candidates.items() if found}
 
     further = sorted(candidates["eos"][1:], key=lambda number: tokens[number] in _STOPS_BY_SPELLING)
