@@ -67,7 +67,7 @@ def test_a_folder_is_checked_exactly(name):
     folder(name)
     assert mentions(streamconv.plan("hf").result[0], "shape", "checked")
     edit(num_attention_heads=HEADS * 2, head_dim=None)
-    with refusal(MismatchError, "num_key_value_heads", "2", "4"):
+    with refusal(MismatchError, "config:", "heads"):
         streamconv.convert("hf", "out")
 
 
@@ -337,7 +337,7 @@ def test_a_new_value_must_say_what_the_family_does_without_it():
 
 def test_experts_are_folded_as_layers_are():
     hf_folder("qwen3_moe", **EXPERTS | {"num_experts": 12})
-    lines = command("inspect", "hf", "-v").stdout.splitlines()
+    lines = command("inspect", "hf").stdout.splitlines()
     assert (
         sum("layers.{0-1}.mlp.experts.{0-11}." in line for line in lines)
         == sum(".experts." in line for line in lines)

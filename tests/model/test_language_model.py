@@ -77,7 +77,7 @@ def test_a_tower_with_more_of_the_trainers_names_is_not_taken_for_the_model(from
     write("base/config.json", multimodal("gemma3", text, eos_token_id=[1, 7]))
     with refusal(LayoutError, "vision_tower", "multi_modal_projector", "--text-only"):
         streamconv.convert("run.pt", "out", config="base", from_=from_)
-    answers = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
+    answers = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": True}
     streamconv.convert("run.pt", "out", config="base", from_=from_, text_only=True, set=answers)
     assert_computes(frontier.logits_of(model))
     assert document("out/config.json")["eos_token_id"] == [1, 7]

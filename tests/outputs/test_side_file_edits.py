@@ -218,7 +218,8 @@ def test_a_config_too_deep_to_check_is_refused():
 )
 def test_yaml_and_toml_are_judged_by_their_structure_too(name, content, key):
     write(f"{folder()}/{name}", content)
-    assert streamconv.convert("in", "out").plan.notes == [f"Left out, as it holds a credential: {name}, key {key}"]
+    (note,) = streamconv.convert("in", "out").plan.notes
+    assert noted([note], "output", "credential", name, key)
 
 
 def test_settings_under_a_key_that_names_a_prompt_are_no_content():

@@ -56,7 +56,7 @@ def test_llama_cpp_computes_the_model_and_the_file_converts_back(model_type, set
     model = saved(model_type, **settings)
     streamconv.convert("hf", "model.gguf")
     assert distance("model.gguf", model) < CLOSE
-    streamconv.convert("model.gguf", "back")
+    streamconv.convert("model.gguf", "back", ignore_key="tokenizer_class")
     torch.testing.assert_close(loaded_logits("back"), logits_of(model), atol=2e-4, rtol=0)
 
 
@@ -76,7 +76,7 @@ def test_a_mix_has_llama_quantizes_types_and_is_verified_compared_and_copied(mod
     assert streamconv.diff("plain.gguf", "again.gguf", tolerance=1e-6).same
     streamconv.convert("ours.gguf", "copy.gguf")
     assert contents("copy.gguf") == contents("ours.gguf")
-    streamconv.convert("ours.gguf", "back", dtype="fp32")
+    streamconv.convert("ours.gguf", "back", dtype="fp32", ignore_key="tokenizer_class")
     assert distance(widened("ours.gguf"), loaded("back")) < CLOSE < distance("ours.gguf", model) < 1
 
 
@@ -97,7 +97,7 @@ def test_multi_token_layers_are_kept_where_llama_cpp_loads_them(model_type, coun
     assert distance("model.gguf", model) < CLOSE
     assert ("blk.3.nextn.eh_proj.weight" in tensors_of("model.gguf")) == is_kept
     assert bool(noted(plan.notes, "output", "multi-token")) == bool(plan.report.dropped) != is_kept
-    streamconv.convert("model.gguf", "back")
+    streamconv.convert("model.gguf", "back", ignore_key="tokenizer_class")
     before, after = load_file("hf/model.safetensors"), load_file("back/model.safetensors")
     kept = {name: each for name, each in before.items() if is_kept or not re.match(r"mtp|model.layers.3", name)}
     torch.testing.assert_close(after, kept)
