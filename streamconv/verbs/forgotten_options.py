@@ -2,7 +2,8 @@
 
 Outputs do not record their options, which may name private paths. So the destination suggests some, the source is
 planned again with each, and those that bring the plan closer to the destination are kept. They are only advice: a
-damaged destination can look like one that was converted otherwise, so `verify` fails all the same.
+damaged destination can look like one that was converted otherwise, so `verify` fails all the same. Another source can
+also explain other files and values, so a guess about those is named only if the destination then matches.
 """
 
 import json
@@ -25,6 +26,7 @@ from streamconv.core.tensors import Recipe, shapes_of, shown_shape
 from streamconv.engine.comparison import compare
 from streamconv.engine.session import reading
 from streamconv.errors import StreamconvError, VerificationError
+from streamconv.formats.gguf.config import FILE_TYPE
 from streamconv.layout import registry
 from streamconv.layout.matcher import resembling
 from streamconv.memory import guard
@@ -36,6 +38,7 @@ from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
 from streamconv.support.privacy import shown_value
 from streamconv.support.text import command_line
+from streamconv.tokenizers.contents import VOCABULARIES
 from streamconv.transforms.table import FP8_FORMS
 from streamconv.verbs.inspect import inspect
 from streamconv.verbs.open import OpenModel
@@ -51,7 +54,6 @@ _DETAILS_WHEN_EXPLAINED = 3
 _COMPARED_COLUMNS = 256  # of one row, by which a layer is recognised
 # The options that a plan can do without, and that change what is written.
 _REMOVABLE = ("dtype", "quantize", "to", "text_only", "layers", "lora", "master_weights", "tokenizer", "max_shard_size")
-_UNSEEN = "If convert had --lora, --average, --step, --key, --config or --from, give verify the same."
 
 
 class _Stage(IntEnum):
@@ -78,14 +80,22 @@ def name_forgotten_options(error: StreamconvError, plan: Planner, given: Mapping
     with guard.limit_to(parse_options(given).max_memory):
         destination = _Written(path)
     if not destination.files:
+        if isinstance(error, VerificationError):
+            error.where, error.cause, error.details = path, "this folder or file does not exist", []
+            error.advice = "Check the path. DST is the folder or file that convert wrote."
         return
     changes, stage = _search(plan, given, destination)
+    if stage and given.get("lora"):
+        changes.pop("lora", None)  # it may have had another adapter
     if stage and not given.get("lora") and _is_like_a_merge(plan, _merged(given, changes), path):
         changes, stage = changes | {"lora": "ADAPTER"}, _Stage.NONE
     elif stage > _Stage.OTHER_FILES:
         changes = {"to": "LAYOUT"} if destination.has_a_layout and not given.get("to") else {}
     if not changes:
-        error.advice += f" {_UNSEEN}" if isinstance(error, VerificationError) else " Give verify convert's options."
+        if isinstance(error, VerificationError):
+            error.advice = f"{path} may have been made from another source, or with other options. {error.advice}"
+        else:
+            error.advice += " Give verify convert's options."
         return
     changes |= {name: name.upper() for name in ("tokenizer", "config") if changes.get(name) == destination.folder}
     error.arguments = as_arguments({name: value for name, value in changes.items() if value is not None})
@@ -93,10 +103,10 @@ def name_forgotten_options(error: StreamconvError, plan: Planner, given: Mapping
     removed = [flag_of(name) for name, value in changes.items() if value is None]
     how = [f"with {command_line(error.arguments)}"] if error.arguments else []
     how += [f"without {' and '.join(removed)}"] if removed else []
-    more = ", and perhaps with other options" if stage else ""
+    more = ", though that does not explain every difference" if stage else ""
     error.advice = (
         f"{path} seems to have been converted {' and '.join(how)}{more}. If so, give verify the same options. "
-        "If not, keep the source, and convert again with --overwrite."
+        "If not, it may have been made from another source, or be damaged: keep the source."
     )
     error.most_details = _DETAILS_WHEN_EXPLAINED
 
@@ -107,22 +117,24 @@ def _search(plan: Planner, given: Mapping[str, Any], destination: "_Written") ->
 
     def tried(changes: Keywords) -> _Trial:
         key = repr(sorted(changes.items()))
-        if key not in trials and len(trials) < _MOST_PLANS:
+        if key not in trials:
             return_freed_memory()
             trials[key] = _try(plan, _merged(given, changes), destination)
-        return trials.get(key, _Trial(_Stage.PLANNING, (len(trials),)))
+        return trials[key]
 
     changes: Keywords = {}
-    while True:
+    while len(trials) < _MOST_PLANS:
         now = tried(changes)
         removals = ({name: None} for name in _REMOVABLE if given.get(name) and name not in changes and now.stage)
         candidates = (_merged(changes, guess) for guess in (*removals, *now.guesses))
         if (better := next((each for each in candidates if tried(each)[:2] < now[:2]), None)) is None:
             break
         changes = better
-    for name in list(changes)[:-1]:
+    # Short of a match, keep only what the tensors' names, shapes and dtypes require.
+    enough = max(tried(changes)[:2], (_Stage.TENSORS if tried(changes).stage else _Stage.NONE, ()))
+    for name in list(changes):
         fewer = {other: value for other, value in changes.items() if other != name}
-        changes = fewer if tried(fewer)[:2] <= tried(changes)[:2] else changes
+        changes = fewer if tried(fewer)[:2] <= enough else changes
     return changes, tried(changes).stage
 
 
@@ -144,7 +156,7 @@ def _try(planner: Planner, options: Keywords, destination: "_Written") -> _Trial
         for key, value in asked.get("set", {}).items():
             asked["set"][key] = destination.config.get(key) if value == PLACEHOLDER else value
         answers = [asked, destination.as_config][:: 1 if len(asked.get("set", ())) <= _FEW_SETTINGS else -1]
-        return _Trial(_Stage.PLANNING, guesses=(*answers, *destination.guesses))
+        return _Trial(_Stage.PLANNING, guesses=(*destination.guesses, *answers))
     settings = [{"set": {key: value}} for key, value in destination.settings_unlike(plan).items()]
     stage, counts = _Stage.REOPENING, tuple[int, ...]()
     guesses, last_resorts = [*destination.guesses], list[Keywords]()
@@ -261,7 +273,8 @@ class _Written:
         self.config: dict[str, Any] = {}
         self.guesses: list[Keywords] = []
         # Its own tokenizer and config stand in for those that convert had.
-        self.tokenizers = [{"tokenizer": "none"}, {"tokenizer": self.folder}]
+        has_a_tokenizer = any(os.path.exists(os.path.join(path, name)) for name in VOCABULARIES)
+        self.tokenizers = [{"tokenizer": each} for each in ([path] if has_a_tokenizer else ["none", self.folder])]
         self.as_config = {"config": self.folder} if self.folder == path else {}
         self.has_a_layout = False  # it is not under Hugging Face's names
         with suppress(StreamconvError, OSError):
@@ -288,7 +301,8 @@ class _Written:
             names = (found.layout, *(each.layout.name for each in similar))
             self.guesses += [{"to": name} for name in dict.fromkeys(names) if name in registry.builtin_names()]
         if any(each.dtype.block > 1 for each in tensors.values()):
-            self.guesses += [{"quantize": name} for name in MIXES]
+            file_type = found.source.metadata.get(FILE_TYPE)
+            self.guesses += [{"quantize": name} for name, mix in MIXES.items() if str(mix.file_type) == file_type]
         elif any(name.startswith("float8") for name in found.dtypes):
             self.guesses += [{"quantize": name} for name in FP8_FORMS]
         self.guesses += [{"dtype": name} for name in found.dtypes if name in CAST_TARGETS]

@@ -247,7 +247,7 @@ def _compare_side_file(side: SideFile, file: File) -> None:
         if expected == actual:
             return
         for key in expected | actual:
-            if key not in actual or key not in expected or json.dumps(actual[key]) != json.dumps(expected[key]):
+            if key not in actual or key not in expected or actual[key] != expected[key]:
                 found, wanted = (_shown(each, key) for each in (actual, expected))
                 details.append(f"{key} is {found}, and should be {wanted}")
     raise VerificationError(file, "does not match what convert would write", WRONG, details)

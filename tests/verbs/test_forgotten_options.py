@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import streamconv
-from tests.support.numpy_models import arrays, edit_model, random_adapter, random_llama, random_llmc
+from tests.support.numpy_models import arrays, bare_tokenizer, edit_model, random_adapter, random_llama, random_llmc
 from tests.support.plain import command, document, flip, refusal, write
 
 PROJECTIONS = [f"model.layers.{i}.self_attn.{x}_proj" for i in (0, 1) for x in "qv"]
@@ -41,8 +41,7 @@ def test_the_options_are_found(destination, options):
     assert advised("hf", destination) == options
 
 
-@pytest.mark.parametrize("options", [{"quantize": "q8_0"}, {"quantize": "q4_k_m"}, {"max_shard_size": "1MB"}], ids=str)
-def test_those_of_a_gguf_file(options):
+def llama_for_gguf():
     weights = arrays(random_llama(width=768))
     longer = {name: np.resize(array, (257, 768)) for name, array in weights.items() if len(array) == 100}
     edit_model("hf", weights | longer, vocab_size=257, bos_token_id=256, eos_token_id=256)
@@ -50,9 +49,14 @@ def test_those_of_a_gguf_file(options):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
     tokenizer.save("hf/tokenizer.json")
-    streamconv.convert("hf", "out.gguf", **options)
+    return "hf"
+
+
+@pytest.mark.parametrize("options", [{"quantize": "q8_0"}, {"quantize": "q4_k_m"}, {"max_shard_size": "1MB"}], ids=str)
+def test_those_of_a_gguf_file(options):
+    streamconv.convert(llama_for_gguf(), "out.gguf", **options)
     found = advised("hf", "out.gguf")
-    assert found.keys() == options.keys()
+    assert (found.keys(), found.get("quantize")) == (options.keys(), options.get("quantize"))
     assert streamconv.verify("hf", "out.gguf", **found).plan.destination == "out.gguf"
 
 
@@ -84,6 +88,56 @@ def test_what_only_the_user_knows_is_a_placeholder():
     write("mine.toml", streamconv.layouts("meta").replace("feed_forward", "ffn").replace("attention.", "attn."))
     streamconv.convert("hf", "own", to="mine.toml")
     assert advised("hf", "own") == {"to": "LAYOUT"}
+
+
+def test_an_adapters_tokenizer_is_not_taken_for_an_option():
+    random_adapter(PROJECTIONS)
+    bare_tokenizer("adapter/tokenizer.json")
+    streamconv.convert(random_llama(), "merged", lora="adapter")
+    assert advised("hf", "merged") == {"lora": "ADAPTER"}
+
+
+def test_no_advice_skips_the_destinations_tokenizer():
+    bare_tokenizer("own/tokenizer.json")
+    bare_tokenizer(f"{random_llama()}/tokenizer.json", size=90)
+    streamconv.convert("hf", "out", tokenizer="own")
+    assert advised("hf", "out") == {"tokenizer": "TOKENIZER"}
+
+
+def test_another_source_is_not_blamed_on_options():
+    random_adapter(PROJECTIONS)
+    bare_tokenizer("adapter/tokenizer.json")
+    streamconv.convert(random_llama("other", scale=2), "merged", lora="adapter", set={"rms_norm_eps": 0.25})
+    random_llama()
+    with refusal(streamconv.VerificationError, "another source") as caught:
+        streamconv.verify("hf", "merged", lora="adapter")
+    assert (caught.value.arguments, list(caught.value.replaces)) == ([], [])
+
+
+def test_a_needless_adapter_is_named():
+    random_adapter(PROJECTIONS)
+    streamconv.convert(random_llama(), "out")
+    with refusal(streamconv.VerificationError) as caught:
+        streamconv.verify("hf", "out", lora="adapter")
+    assert caught.value.replaces == ["--lora"]
+
+
+def test_the_order_of_keys_is_no_difference():
+    edit_model(random_llama(), arrays("hf"), extra={"a": 1, "b": 2})
+    streamconv.convert("hf", "out")
+    write("out/config.json", document("out/config.json") | {"extra": {"b": 2, "a": 1}, "rms_norm_eps": 0.25})
+    with refusal(streamconv.VerificationError, "rms_norm_eps") as caught:
+        streamconv.verify("hf", "out")
+    assert len(caught.value.details) == 1
+
+
+@pytest.mark.parametrize("destination", ["mergd", "mergd.safetensors"])
+def test_a_destination_that_does_not_exist(destination):
+    random_llama()
+    with refusal(streamconv.VerificationError) as caught:
+        streamconv.verify("hf", destination)
+    assert caught.value.where == destination
+    assert "--overwrite" not in str(caught.value)
 
 
 def test_the_printed_command_replaces_wrong_options_and_passes():
