@@ -161,8 +161,10 @@ def require_among(given: Mapping[str, Any], keywords: type) -> None:
     """Refuse a keyword that is not in this table of keywords."""
     known = [option.name for option in options_of(keywords)]
     if unknown := given.keys() - known:
+        from difflib import get_close_matches
+
         name = min(unknown)
-        advice = suggestion(name, known) + "`help()` on this function lists its options."
+        advice = suggestion(name, get_close_matches(name, known)) + "`help()` on this function lists its options."
         raise UsageError(name, "there is no such option", advice)
 
 

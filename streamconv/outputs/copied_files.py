@@ -70,15 +70,18 @@ def carried_files(job: WriteJob, tokenizer: Tokenizer, replaced: set[str]) -> Ca
         entries = [FolderEntry(name, folder / name, lister.reason_for(name)) for name in own]
     files |= {name: file for name, file in _supplied(model, files, tokenizer).items() if not job.options.ignores(name)}
 
+    trained = model.merge.adapter.checkpoint.folder if model.merge else None
+    is_the_adapters = trained and any(str(file) == str(trained / name) for name, file in tokenizer.inputs.items())
+
     def reason_for(name: str) -> LeftOutReason | None:
         role, is_at_the_top = role_of(name), "/" not in name
         if role is Role.PROCESSOR and is_text_only(job.options):
             return LeftOutReason.NOT_FOR_TEXT
         if name == PROCESSORS_FILE and is_text_only(job.options):  # the tokenizer has its template now
             return LeftOutReason.REPLACED
-        if name in replaced or any(name.startswith(each) for each in replaced if each.endswith("/")):
-            return LeftOutReason.REPLACED
         if tokenizer.replaces_own and role in OF_A_TOKENIZER and (is_at_the_top or role is Role.CHAT_TEMPLATE):
+            return LeftOutReason.IN_THE_ADAPTER if is_the_adapters else LeftOutReason.REPLACED
+        if name in replaced or any(name.startswith(each) for each in replaced if each.endswith("/")):
             return LeftOutReason.REPLACED
         was_cast = model.dtype and not model.source.quantized
         is_outdated = (role is Role.QUANTIZER and was_cast) or (role is Role.RECIPE and model.source.dequantized_from)

@@ -46,6 +46,7 @@ class LeftOutReason(Enum):
     MERGED = "adapter already merged; a loader would apply it twice"
     IGNORED = "matched by --ignore-file"
     REPLACED = "replaced by other files"
+    IN_THE_ADAPTER = "the output has the adapter's tokenizer instead"
     OUTDATED = "out of date for the new weights"
     NO_PLACE = "not used by this kind of output"
     NOT_FOR_TEXT = "only needed for images, video or audio"

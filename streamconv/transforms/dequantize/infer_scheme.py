@@ -21,7 +21,7 @@ from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.core.views import Shape
 from streamconv.model.quant_configs import FLOAT8, INT8, WHOLE, QuantForm
 
-FOLDED = TensorStatus.DROPPED, "used to dequantize its weight"
+FOLDED = TensorStatus.DROPPED, "already applied to the dequantized weights"
 _PAGE = 1 << 16
 
 

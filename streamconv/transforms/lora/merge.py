@@ -32,6 +32,10 @@ from streamconv.transforms.lora.match import best_match
 from streamconv.transforms.lora.trained_config import require_same_config
 
 _BITSANDBYTES_REPO = re.compile(r"(?<![a-z0-9])(bnb|nf4)(?![a-z])", re.IGNORECASE)  # as in `Qwen3-8B-bnb-4bit`
+# Early releases of PEFT list the base's BitsAndBytesConfig in the adapter's README.md.
+_BITSANDBYTES_CARD = re.compile(rb"`bitsandbytes` quantization config was used.*?\n- load_in_[48]bit: True", re.DOTALL)
+_CARD_BYTES = 1 << 16
+_SAVE_THE_BASE = "load the base with the same BitsAndBytesConfig, save it with save_pretrained(), and use that as SRC."
 
 
 def resolve_base(source: Source, given: Mapping[str, Any], resolve: Callable[[Source], Model]) -> Model:
@@ -246,32 +250,35 @@ def _was_trained_on_bitsandbytes(adapter: Adapter) -> bool:
     settings = adapter.settings
     if settings.unsloth_load_in_4bit or _BITSANDBYTES_REPO.search(settings.base_model_name_or_path or ""):
         return True
+    card = adapter.checkpoint.folder.find("README.md")
+    if card and _BITSANDBYTES_CARD.search(card.read(0, _CARD_BYTES)):
+        return True
     return adapter.trained_config is not None and name_of(adapter.trained_config.get(KEY)) == BITSANDBYTES
 
 
 def _require_its_quantized_base(model: Model, adapter: Adapter) -> None:
     """A QLoRA adapter has learned to work with the rounded weights, so any other base gives another model."""
     is_accepted = model.source.dequantized_from == BITSANDBYTES or is_matched(KEY, model.source.ignored_keys)
-    if _was_trained_on_bitsandbytes(adapter) and not is_accepted:
+    if not is_accepted and _was_trained_on_bitsandbytes(adapter):
         named = adapter.settings.base_model_name_or_path
         cause = (
             f"the adapter was trained on a bitsandbytes model{f' ({named})' if named else ''}, but "
             f"{model.source.where} is not one, so the merged model would give different outputs than in training"
         )
         advice = (
-            "Use the quantized base model as SRC. If SRC was dequantized from that model, or to accept "
-            f"different outputs, add --ignore-key {KEY}"
+            f"Use the quantized base model as SRC. If you have no copy of it, {_SAVE_THE_BASE} If SRC was dequantized "
+            f"from that model, or to accept different outputs, add --ignore-key {KEY}"
         )
         raise ConfigError(adapter.checkpoint.place, cause, advice, arguments=["--ignore-key", KEY])
 
 
 def _notes(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> list[Note]:
     notes = list(adapter.checkpoint.notes)
-    if named := adapter.settings.base_model_name_or_path:
-        text = f"The adapter was trained on {named}; only shapes were checked against SRC."
-        if not base.model.source.dequantized_from:
-            text += " If training loaded that model in 4 or 8 bits (QLoRA), use the quantized model as SRC."
+    if not base.model.source.dequantized_from:
+        text = f"If you trained in 4 or 8 bits (QLoRA), this merge is not the model that you trained: {_SAVE_THE_BASE}"
         notes.append(Note("adapter", text))
+    if named := adapter.settings.base_model_name_or_path:
+        notes.append(Note("adapter", f"The adapter was trained on {named}; only shapes were checked against SRC."))
     if base.submodel:
         module = base.submodel.removesuffix(".")
         notes.append(
