@@ -28,7 +28,7 @@ _ONE_FILE = "For one file, end DST with .safetensors, .pt, .pth or .gguf."
 # The suffixes of files that no writer makes, each with the way out. Whoever names one does not expect a folder.
 _NOT_WRITTEN = {
     ".onnx .ort .engine .plan .trt .mlmodel .mlpackage .mlmodelc .tflite .pb .pte .h5 .hdf5 .keras .msgpack": _EXPORT,
-    ".npz .npy .pkl .pickle .ckpt .nemo .ggml .llamafile .safetensor .zip .tar .gz .tgz .json": _ONE_FILE,
+    ".npz .npy .pkl .pickle .ckpt .nemo .ggml .llamafile .zip .tar .gz .tgz .json": _ONE_FILE,
     ".bin": f"{_ONE_FILE} For llm.c's format, add --to llmc.",
 }
 
@@ -62,6 +62,10 @@ def writer_for(
 def _require_a_folders_name(name: str, destination: str) -> None:
     suffix = os.path.splitext(name)[1].lower()
     advice = next((advice for suffixes, advice in _NOT_WRITTEN.items() if suffix in suffixes.split()), None)
+    if suffix[1:].isalpha() and not advice:
+        from difflib import get_close_matches
+
+        advice = _ONE_FILE if get_close_matches(suffix, [".safetensors", ".gguf"], cutoff=0.8) else None  # a typo
     if advice and not os.path.isdir(destination):
         folder = f"For a folder of this name, end DST with a slash: {destination}{os.sep}"
         raise DestinationError(

@@ -266,7 +266,8 @@ def _verdict(found: Difference, a: Side, b: Side, unchecked: set[str], *, tensor
         result, dtype = rounded
         original = "A" if result == "B" else "B"
         if not reasons:
-            return False, f"Not the same model: {result} is {original} rounded to {dtype}."
+            scope = " in the tensors" if tensors_only or lacking_a_config(a, b) else ""
+            return False, f"{result} is {original} rounded to {dtype}. There is no other difference{scope}."
         reasons.append(f"{result}'s values are {original}'s rounded to {dtype}")
     if reasons:
         return False, f"Not the same model: {'; '.join(reasons)}."

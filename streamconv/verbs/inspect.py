@@ -20,9 +20,12 @@ from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.layout.matcher import Match
 from streamconv.layout.registry import NO_LAYOUT
 from streamconv.model.detect_layout import detect_layout
+from streamconv.model.libraries import Loader, library_of
 from streamconv.model.open_source import open_source
+from streamconv.model.source import Source
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for, shown_values
+from streamconv.storage.documents import read_document
 from streamconv.transforms.pipeline import Pipeline
 
 _MOST_DETAILS = 60
@@ -47,6 +50,8 @@ class Inspection(Result, Struct, frozen=True, kw_only=True):
     report: Report | None = None
     refusal: StreamconvError | None = None  # the error that `convert` would raise with these options
     buffers: frozenset[str] = frozenset()  # what its layout knows to be no weights, even where a copy keeps them
+    quantization: str | None = None  # the scheme, such as bitsandbytes
+    adapter_base: str | None = None  # of a PEFT adapter: the model that it names, or "" if it names none
 
     @property
     def obstacle(self) -> str | None:
@@ -119,6 +124,7 @@ def _as_far_as_known(pipeline: Pipeline) -> Inspection:
         shown = filter(None, [configs.given or configs.json, *configs.saved])
         config = shown_values({key: Value(v, each.origin) for each in shown for key, v in each.values.items()})
         found = replace(found, architecture=configs.model_type, config=config, report=pipeline.stored.report)
+        found = replace(found, quantization=pipeline.stored.quantizer, adapter_base=_adapter_base(pipeline.stored))
         try:
             source, match = pipeline.detected
         except (SourceError, MismatchError):  # it cannot be dequantized, but its names may still show a layout
@@ -128,6 +134,14 @@ def _as_far_as_known(pipeline: Pipeline) -> Inspection:
             found = replace(found, layout=match.layout.name, architecture=match.layout.architecture.name)
             found = replace(found, buffers=_buffers(match, source.tensors))
     return found
+
+
+def _adapter_base(source: Source) -> str | None:
+    library = library_of(source)
+    if library is None or library.loader is not Loader.PEFT:
+        return None
+    settings = read_document((source.checkpoint.folder / library.config_file).open())
+    return str(settings.get("base_model_name_or_path") or "")
 
 
 def _buffers(match: Match, names: Iterable[str]) -> frozenset[str]:

@@ -56,7 +56,9 @@ def test_every_option_that_reads_takes_a_pasted_address(monkeypatch):
         assert convert(address, "out") == convert("served", "expected")
 
 
-@pytest.mark.parametrize("name", ["x.onnx", "x.h5", "x.NPZ", "x.mlmodel", "x.engine", "x.bin", "x.tar.gz"])
+@pytest.mark.parametrize(
+    "name", ["x.onnx", "x.h5", "x.NPZ", "x.mlmodel", "x.engine", "x.bin", "x.tar.gz", "x.ggfu", "x.safetensor"]
+)
 def test_a_file_that_cannot_be_written_does_not_become_a_folder(name):
     random_llmc()
     for verb in (streamconv.plan, streamconv.convert):

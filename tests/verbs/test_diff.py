@@ -131,6 +131,7 @@ def test_a_cast_is_the_same_only_when_it_is_asked_for():
     streamconv.convert(hf_folder("qwen2"), "out", dtype="bf16")
     found = streamconv.diff("hf", "out")
     assert (found.same, found.rounded) == (False, ("B", "bfloat16"))
+    assert found.verdict.startswith("B is A rounded to bfloat16")
     assert_same("hf", "out", dtype="bf16")
 
 

@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from tests.support.bitsandbytes import quantized_model
 from tests.support.models import HEADS, LinearGpt2
+from tests.support.numpy_models import random_adapter
 from tests.support.outputs import tensors
 from tests.support.plain import command
 from tests.support.sources import hf_folder, save_mixed
@@ -36,3 +38,16 @@ def test_a_mask_that_a_copy_would_keep_is_no_parameter():
     masks = {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}
     save_file(weights | masks, "hf/model.safetensors", {"format": "pt"})
     assert streamconv.inspect("hf").dtypes["float32"].parameters == sum(each.numel() for each in weights.values())
+
+
+@pytest.mark.parametrize("base", ["owner/base", None])
+def test_an_adapter_is_shown_with_its_base_and_the_command_that_merges_it(base):
+    random_adapter(["model.layers.0.self_attn.q_proj"], base_model_name_or_path=base)
+    shown = str(streamconv.inspect("adapter"))
+    assert all(each in shown for each in ("PEFT adapter", base or "unnamed", "--lora adapter"))
+
+
+def test_a_quantized_model_is_shown_with_its_scheme():
+    quantized_model("LlamaForCausalLM")
+    assert "4 bits (bitsandbytes)" in str(streamconv.inspect("in"))
+    assert "quantized" not in str(streamconv.inspect("plain"))
