@@ -25,11 +25,15 @@ def error_lines(error: StreamconvError, typed: list[str], verbose: bool) -> Iter
 
 
 def _without(error: StreamconvError, typed: list[str]) -> Iterator[str]:
-    """The words that were typed, without the options that the error replaces."""
-    words = iter(typed)
+    """The words that were typed, without the options that the error replaces or gives another value."""
+    words, options = iter(typed), filter(None, map(option_for, error.arguments))
+    replaced = {
+        *error.replaces,
+        *(each.flag for each in options if not each.is_repeatable and each.flag in error.arguments),
+    }
     for word in words:
         flag, equals, _ = word.partition("=")
-        if flag not in error.replaces:
+        if flag not in replaced:
             yield word
         elif not equals and (option := option_for(flag)) and option.metavar:
             next(words, None)

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from streamconv.core.config import Basis
 from streamconv.drafting.proposal import Guess
 from streamconv.drafting.settle import DraftedModel, Findings
+from streamconv.errors import LayoutError
 from streamconv.hf import catalogue
 from streamconv.inference.diagnose.candidates import CandidateFix
 from streamconv.layout.toml_format import as_toml, line_of
@@ -65,9 +68,11 @@ def _of_values(found: Findings, by_topic: dict[str, list[CandidateFix]]) -> Iter
 
 
 def _of_rules(subject: DraftedModel, changes: list[CandidateFix]) -> Guess | None:
-    """Return the guess that these alternatives to each other call into question, or None if none of them fits."""
-    first = next((change for change in changes if subject.changed([change])), None)
-    if first is None:
+    """Return the guess that these alternatives to each other call into question, or None if no rule can say them."""
+    first = changes[0]
+    try:
+        replace(subject.proposal, rules=subject.rules_after([first])).layout()
+    except LayoutError:  # such as pieces that alternate though each has a slice of its own
         return None
     pairs = zip(subject.proposal.rules, subject.rules_after([first]), strict=True)
     old, new = zip(*((before, after) for before, after in pairs if before != after), strict=True)

@@ -24,7 +24,7 @@ from streamconv.layout import registry
 from streamconv.layout.geometry import Terms, stored_terms
 from streamconv.layout.schema import PIECE, RulePiece, TensorRule
 
-_BEAM, _MOST_MISSING = 100, 2
+_BEAM, _MOST_MISSING = 80, 2
 _MOST_KINDS = 100  # the largest architecture has about 45
 _THIRDS: tuple[Role, ...] = ("query", "key", "value")  # of a weight that Hugging Face has fused
 _FUSIONS: tuple[tuple[Role, ...], ...] = (
@@ -119,10 +119,11 @@ class _Search:
         states = [_State(sizes=self.known)]
         for piece in sorted(self.pieces, key=self._turn):
             options = [option for rule in self._rules if piece in rule.pieces for option in self._options(rule)]
-            following = (each for state in states for each in self._next(state, piece, options))
-            states = nlargest(
-                _BEAM, (each for each in following if len(each.missing) <= most_missing), key=attrgetter("score")
-            )
+            by_structure: dict[object, list[_State]] = {}  # each keeps a beam, so that none crowds out another
+            for state in (each for earlier in states for each in self._next(earlier, piece, options)):
+                if len(state.missing) <= most_missing:
+                    by_structure.setdefault(frozenset(state.conditions.items()), []).append(state)
+            states = [state for each in by_structure.values() for state in nlargest(_BEAM, each, attrgetter("score"))]
             if not states:
                 break
         return [self._finished(state) for state in states if not state.unsolved or state.missing]
@@ -130,7 +131,7 @@ class _Search:
     def _turn(self, piece: RulePiece) -> tuple[bool, ...]:
         """Weights that a model may lack come last, so that they take no tensor that another weight needs."""
         weight = self._weight(piece)
-        return piece.name.text.endswith("bias"), bool(weight.unless), bool(weight.when)
+        return piece.name.text.endswith("bias"), bool(weight.unless), bool(weight.when), bool(weight.only_in)
 
     def _weight(self, piece: RulePiece) -> WeightSpec:
         return self.architecture.weights[piece.name.text]

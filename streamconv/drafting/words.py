@@ -11,7 +11,7 @@ from streamconv.layout.schema import RulePiece, TensorRule
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _TOKEN = re.compile(r"[A-Za-z]+|[0-9]+")
-_LETTERS = re.compile(r"(?:w|b|to)?([qkv]{1,3})(?:w|b|proj|norm)?")  # as in `wq` and `qkv`
+_LETTERS = re.compile(r"(?:w|b|to)?([qkv]{1,3})(?:w|b|n|proj|norm)?")  # as in `wq` and `qkv`
 # Each meaning, and the words that have it. A word that has none stands for itself, as `sinks` does.
 _MEANINGS = {
     "attention": r".*att[ne].*|att(proj[wb]?)?|[mg][hqs]a|sa|mixer",
@@ -28,7 +28,7 @@ _MEANINGS = {
     "v": r"val(ues?)?",
     "in": r"in|input|upw?|wi|wu|expand|c?fc[wb]?",
     "out": r"[wb]?o|out|output|downw?|wd|contract",
-    "gate": r"gat(ew?|ed|ing)|wg|rout(er|ing)",
+    "gate": r"gat(ew?|ed|ing)|wg|rout(er?|ing)",
     "expert": r"experts?",
     "before": r"pre|before|input",
     "after": r"post|after",
@@ -52,6 +52,7 @@ _FOR_ITS_ORDER, _FOR_ITS_MODULE, _FOR_NO_BIAS = 0.5, 2.0, 5.0  # against 1 for e
 def meanings(name: str) -> tuple[str, ...]:
     """Return the meanings of a name's words, in order: (attention, q, k, v, weight) for `attn.Wqkv.weight`."""
     found: list[str] = []
+    name = re.sub(r"^[A-Za-z](?=\W?\{\w+\}.)", "", name)  # the `b` of `b.{i}.fc` is for block, and not for bias
     for word in map(str.lower, _WORD.findall(re.sub(r"\{\w+\}", ".", name))):
         letters = _LETTERS.fullmatch(word)
         known = [meaning for meaning, pattern in _MEANINGS.items() if re.fullmatch(pattern, word)]

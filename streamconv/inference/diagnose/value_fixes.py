@@ -12,6 +12,7 @@ from streamconv.layout.schema import Layout
 from streamconv.support.text import as_typed
 
 _HEAD_SIZES = (64, 128, 32, 96, 80, 256, 48, 16, 192, 160)  # the commonest first
+_WIDE = 3072  # from this width on, most models have heads of 128
 _MOST_HEAD_COUNTS = 10
 _GRAVE = ("rope_interleave", PARTIAL_ROTARY, delta_net.KEY_HEADS)  # these pair or group features, as a head count does
 
@@ -30,7 +31,7 @@ def head_sizes(queries: int, keys: int) -> list[int]:
     """Return the sizes of a head that queries and keys of these widths allow, the commonest first."""
     sizes = [size for size in range(4, min(keys, 512) + 1) if queries % size == 0 and keys % size == 0]
     sizes.sort(key=lambda size: _HEAD_SIZES.index(size) - len(_HEAD_SIZES) if size in _HEAD_SIZES else abs(size - 64))
-    return sizes
+    return sorted(sizes, key=lambda size: size != 128) if queries >= _WIDE else sizes
 
 
 def _head_counts(layout: Layout, config: Config) -> Iterator[CandidateFix]:
