@@ -126,7 +126,12 @@ class _Search:
             states = [state for each in by_structure.values() for state in nlargest(_BEAM, each, attrgetter("score"))]
             if not states:
                 break
-        return [self._finished(state) for state in states if not state.unsolved or state.missing]
+        return [self._finished(state) for state in states if self._is_of_this_architecture(state)]
+
+    def _is_of_this_architecture(self, state: _State) -> bool:
+        """Return whether its shapes give every size, and whether it has experts if the architecture has them."""
+        indices = {index for option in state.chosen for index in option.rule.pieces[0].name.indices}
+        return indices >= self.architecture.counts.keys() and bool(state.missing or not state.unsolved)
 
     def _turn(self, piece: RulePiece) -> tuple[bool, ...]:
         """Weights that a model may lack come last, so that they take no tensor that another weight needs."""
