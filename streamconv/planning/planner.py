@@ -47,10 +47,10 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     to = [] if options.to == registry.HF else registry.load(options.to)
     layout = to[0] if isinstance(to, list) and to else None
     require_room_to_plan(opened.sources)
-    writer = writer_for(destination, layout, options, verifying=verifying)
     if options.fp8 and options.to != registry.HF:
         cause = "servers load FP8 models only in Hugging Face's layout, so --to cannot be used with FP8"
         raise UsageError("--to", cause, "Remove --to or --quantize.")
+    writer = writer_for(destination, layout, options, verifying=verifying)
     purpose = Purpose.REARRANGE if layout else Purpose.WRITE
     model = writer.model_of(pipeline) if writer.model_of else pipeline.model(purpose)
     if model.components and not writer.is_folder:
