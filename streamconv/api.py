@@ -13,6 +13,7 @@ from streamconv.errors import (
     ConfigError,
     LayoutError,
     MismatchError,
+    ReadOptionError,
     StreamconvError,
     UsageError,
     VerificationError,
@@ -152,7 +153,7 @@ def verify(
 
     try:
         return compared()
-    except (VerificationError, ConfigError, LayoutError, MismatchError) as error:
+    except (VerificationError, ConfigError, LayoutError, MismatchError, ReadOptionError) as error:
         from traceback import clear_frames
 
         for each in causes(error):

@@ -25,7 +25,7 @@ from streamconv.core.plans import Plan
 from streamconv.core.tensors import Recipe, shapes_of, shown_shape
 from streamconv.engine.comparison import compare
 from streamconv.engine.session import reading
-from streamconv.errors import StreamconvError, VerificationError
+from streamconv.errors import SourceError, StreamconvError, VerificationError
 from streamconv.formats.gguf.config import FILE_TYPE
 from streamconv.layout import registry
 from streamconv.layout.matcher import resembling
@@ -77,6 +77,8 @@ class _Trial(NamedTuple):
 
 def name_forgotten_options(error: StreamconvError, plan: Planner, given: Mapping[str, Any], path: str) -> None:
     """Change the error's advice to the options that convert seems to have had, if there are any."""
+    if isinstance(error, SourceError) and not error.arguments:  # it asks for no option
+        return
     with guard.limit_to(parse_options(given).max_memory):
         destination = _Written(path)
     if not destination.files:

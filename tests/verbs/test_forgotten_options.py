@@ -60,6 +60,13 @@ def test_those_of_a_gguf_file(options):
     assert streamconv.verify("hf", "out.gguf", **found).plan.destination == "out.gguf"
 
 
+@pytest.mark.parametrize("options", [{"quantize": "q4_k_m"}, {"dtype": "float16"}], ids=str)
+def test_the_type_that_a_quantized_source_needs_is_the_files_own(options):
+    streamconv.convert(llama_for_gguf(), "fp8", quantize="fp8")
+    streamconv.convert("fp8", "out.gguf", **options)
+    assert advised("fp8", "out.gguf", streamconv.SourceError) == options
+
+
 def test_those_of_a_distributed_checkpoint():
     options = {"to": "megatron", "format": "dcp", "dtype": "bf16", "max_shard_size": "20KB"}
     streamconv.convert(random_llama(), "out", **options)
