@@ -98,10 +98,10 @@ def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[
         plan = streamconv.plan("hf://openai-community/gpt2", "gpt2.gguf", quantize="q8_0")
         print(plan.disk_needed, plan.budget.peak)
     """
-    from streamconv.verbs import plan
-
     path = None if destination is None else _path("destination", destination)
     planned, parsed = _plan(source, path, options, online=False)
+    from streamconv.verbs import plan  # only now, so that the interpreter measures as it does for `convert`
+
     return plan.plan(planned, path, parsed)
 
 

@@ -6,7 +6,6 @@ from itertools import islice
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.core.compact import without
 from streamconv.core.config import Config
 from streamconv.core.names import Template
 from streamconv.core.tensors import shapes_of
@@ -33,7 +32,7 @@ def first_draft(pipeline: Pipeline) -> Proposal:
     source.refuse_if_quantized()
     # A RoPE table of a usual name needs no rule, since converting checks it against the config.
     tables = {name: Template(name) for name, tensor in source.tensors.items() if is_rope_table(name, tensor)}
-    tensors = without(source.tensors, tables)
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name not in tables}
     pairing = _required(source, best_pairing(shapes_of(tensors), source.configs.model_type))
     masks = [kind.stored for kind in pairing.left_over if _may_be_a_mask(kind, pairing)]
     others = [kind.stored for kind in pairing.left_over if kind.stored not in masks]

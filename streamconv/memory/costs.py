@@ -8,8 +8,8 @@ from streamconv.support.text import MiB
 
 # The process. `process.baseline` adds what this one is measured to take beyond these.
 
-INTERPRETER = 53 * MiB // 2  # Python with the modules that read and plan
-NUMPY = 12 * MiB  # importing PyPI's build. conda's, with MKL, takes 25
+INTERPRETER = 107 * MiB // 4  # Python with the modules that read and plan
+NUMPY = 47 * MiB // 4  # importing PyPI's build. conda's, with MKL, takes 25
 ENGINE = 7 * MiB  # the other modules that are imported after planning, of which OpenSSL and numkong are the largest
 FINISHING = 7 * MiB  # after the workers: what they leave resident, and the safetensors library's code
 HEAVIER_BUILD = 1 * MiB  # what a heavier Python or numpy takes as it runs, beyond what its import showed

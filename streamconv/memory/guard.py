@@ -7,8 +7,9 @@ large table asks here first, with a figure that the plan's own will not be under
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from math import inf
+
+from msgspec import Struct
 
 from streamconv.errors import ResourceError
 from streamconv.memory import costs
@@ -18,8 +19,7 @@ from streamconv.support.text import MiB
 ROOM_FOR_BUFFERS = 24 * MiB  # with which the engine runs well
 
 
-@dataclass
-class _Guard:
+class _Guard(Struct):
     limit: int | None
     kept: int = 0  # by the tables that are built
     largest_document: int = 0

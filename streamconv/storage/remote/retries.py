@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import threading
 import time
@@ -93,6 +92,8 @@ def host(name: str) -> Host:
 def tell_of_wait(who: str, seconds: float) -> None:
     """Log a warning that we are waiting for a server, if the wait is long enough to notice."""
     if seconds > _WORTH_TELLING:
+        import logging  # which planning from local files would otherwise hold 0.6 MiB for
+
         logging.getLogger("streamconv").warning(
             "%s is busy or is rate-limiting requests. Waiting %.0f s.", who, seconds
         )
