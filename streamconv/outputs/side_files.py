@@ -12,6 +12,7 @@ from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File, Place
+from streamconv.core.layer_types import WINDOW
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe, Tensor, main_dtype
@@ -40,7 +41,7 @@ from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import document_bytes, read_document
 from streamconv.storage.local import is_same_place
 from streamconv.tokenizers.contents import VOCABULARIES, TokenizerFiles
-from streamconv.tokenizers.forced_class import require_forced_class_agrees
+from streamconv.tokenizers.forced_class import check_forced_class
 from streamconv.tokenizers.select import Tokenizer, Use, choose_tokenizer
 
 
@@ -129,9 +130,11 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     tokenizer = tokenizer_of(model, spec, _use(model, target), online=online, text_only=is_text_only(job.options))
     # A Hugging Face model, or a run that started from one, already had this class together with its own tokenizer.
     had_its_class = (model.layout and model.layout.is_hf) or (source.configs.recorded and spec is None)
+    notes = list(tokenizer.notes)
     if tokenizer.origin and target.layout and target.layout.is_hf and not had_its_class:
         found = TokenizerFiles(tokenizer.origin, tokenizer.inputs)
-        require_forced_class_agrees(found, model.model_type, source.ignored_keys)
+        can_be_llama = bool(model.layout and model.layout.name == "megatron" and not model.config.get(WINDOW))
+        notes += check_forced_class(found, model.model_type, source.ignored_keys, can_be_llama=can_be_llama)
     config = with_token_ids(model.config, tokenizer)
     decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]
     documents: dict[str, dict[str, Any]] = {}
@@ -170,7 +173,7 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     return SideFiles(
         files=[*files, *(SideFile(name, file) for name, file in carried.items())],
         inputs=[*inputs, *carried.values()],
-        notes=tokenizer.notes + brought.notes,
+        notes=notes + brought.notes,
         entries=entries,
         config=config,
         tokenizer=tokenizer,

@@ -54,6 +54,7 @@ _DETAILS_WHEN_EXPLAINED = 3
 _COMPARED_COLUMNS = 256  # of one row, by which a layer is recognised
 # The options that a plan can do without, and that change what is written.
 _REMOVABLE = ("dtype", "quantize", "to", "text_only", "layers", "lora", "master_weights", "tokenizer", "max_shard_size")
+_PATTERNS = ("drop", "ignore_key")
 
 
 class _Stage(IntEnum):
@@ -99,17 +100,24 @@ def name_forgotten_options(error: StreamconvError, plan: Planner, given: Mapping
         else:
             error.advice += " Give verify convert's options."
         return
+    has_own_tokenizer = not stage and changes.get("tokenizer") == destination.folder
+    error.replaces = [flag_of(name) for name in changes if name not in ("set", *_PATTERNS) and given.get(name)]
+    if has_own_tokenizer:
+        del changes["tokenizer"]
     changes |= {name: name.upper() for name in ("tokenizer", "config") if changes.get(name) == destination.folder}
     error.arguments = as_arguments({name: value for name, value in changes.items() if value is not None})
-    error.replaces = [flag_of(name) for name in changes if name not in ("set", "drop") and given.get(name)]
     removed = [flag_of(name) for name, value in changes.items() if value is None]
     how = [f"with {command_line(error.arguments)}"] if error.arguments else []
+    how += [f"with {'another ' if given.get('tokenizer') else ''}--tokenizer"] if has_own_tokenizer else []
     how += [f"without {' and '.join(removed)}"] if removed else []
     more = ", though that does not explain every difference" if stage else ""
     error.advice = (
         f"{path} seems to have been converted {' and '.join(how)}{more}. If so, give verify the same options. "
         "If not, it may have been made from another source, or be damaged: keep the source."
     )
+    if has_own_tokenizer:
+        error.arguments += (own := ["--tokenizer", destination.folder])
+        error.advice += f" To check everything but the tokenizer itself, use {command_line(own)}"
     error.most_details = _DETAILS_WHEN_EXPLAINED
 
 
@@ -128,7 +136,9 @@ def _search(plan: Planner, given: Mapping[str, Any], destination: "_Written") ->
     while len(trials) < _MOST_PLANS:
         now = tried(changes)
         removals = ({name: None} for name in _REMOVABLE if given.get(name) and name not in changes and now.stage)
-        candidates = (_merged(changes, guess) for guess in (*removals, *now.guesses))
+        # A refusal names its own way out. Taking away the option that it is about would only avoid it.
+        guesses = (*now.guesses, *removals) if now.stage is _Stage.PLANNING else (*removals, *now.guesses)
+        candidates = (_merged(changes, guess) for guess in guesses)
         if (better := next((each for each in candidates if tried(each)[:2] < now[:2]), None)) is None:
             break
         changes = better
@@ -141,12 +151,13 @@ def _search(plan: Planner, given: Mapping[str, Any], destination: "_Written") ->
 
 
 def _merged(options: Mapping[str, Any], changes: Keywords) -> Keywords:
-    """The options with these changes. As on the command line, --set and --drop add to the earlier ones."""
+    """The options with these changes. As on the command line, a repeatable option adds to the earlier ones."""
     merged = {**options, **changes}
     if changes.get("set"):
         merged["set"] = {**(options.get("set") or {}), **changes["set"]}
-    if changes.get("drop") and (earlier := options.get("drop")):
-        merged["drop"] = [*([earlier] if isinstance(earlier, str) else earlier), *changes["drop"]]
+    for name in _PATTERNS:
+        if changes.get(name) and (earlier := options.get(name)):
+            merged[name] = [*([earlier] if isinstance(earlier, str) else earlier), *changes[name]]
     return merged
 
 

@@ -104,11 +104,14 @@ def test_an_adapters_tokenizer_is_not_taken_for_an_option():
     assert advised("hf", "merged") == {"lora": "ADAPTER"}
 
 
-def test_no_advice_skips_the_destinations_tokenizer():
+def test_the_destinations_tokenizer_is_advised_for_checking_the_rest():
     bare_tokenizer("own/tokenizer.json")
     bare_tokenizer(f"{random_llama()}/tokenizer.json", size=90)
     streamconv.convert("hf", "out", tokenizer="own")
-    assert advised("hf", "out") == {"tokenizer": "TOKENIZER"}
+    assert advised("hf", "out") == {"tokenizer": "out"}
+    with refusal(streamconv.VerificationError, "another --tokenizer", "but the tokenizer", "--tokenizer out"):
+        streamconv.verify("hf", "out", tokenizer="hf")
+    assert streamconv.verify("hf", "out", tokenizer="out").plan.destination == "out"
 
 
 def test_another_source_is_not_blamed_on_options():
