@@ -194,16 +194,14 @@ def _head_problems(config: Config) -> list[Conflict]:
     size = config["head_dim"]
     if heads * size != queries:
         given = f"{config.describe(_HEADS)} times {config.describe('head_dim')}"
-        doubt = "Is this file only one tensor-parallel rank of several?"
+        text = f"{given} is {heads * size}, but the query projection has {queries} output features."
+        if queries < heads * size:
+            text += " Is this file only one tensor-parallel rank of several?"
         if queries % heads == 0 and config.basis("head_dim") is not Basis.READ:
-            doubt += f" If not, add --set head_dim={queries // heads}"
-        return [
-            config.conflict(
-                f"{given} is {heads * size}, but the query projection has {queries} output features. {doubt}",
-                _HEADS,
-                "head_dim",
-            )
-        ]
+            text += f" If each head has {queries // heads} features, add --set head_dim={queries // heads}"
+            if queries > heads * size and config.basis("head_dim") is not Basis.SET:
+                return [Conflict("unset", text)]
+        return [config.conflict(text, _HEADS, "head_dim")]
     if PARTIAL_ROTARY in config and int(size * config[PARTIAL_ROTARY]) % 2:
         text = (
             f"with {config.describe(PARTIAL_ROTARY)}, RoPE would cover an odd number of a head's {size} dimensions, "

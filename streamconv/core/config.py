@@ -60,6 +60,7 @@ class Config(Struct, frozen=True):
     spellings: dict[str, str] = {}  # the source layout's own keys, for messages
     hints: dict[str, str] = {}  # for the keys that the source layout asks for, what it says of each
     computing: tuple[str, ...] = ()  # the keys that change the output, and that nothing but a config can give
+    is_given: bool = False  # whether --config has been read, so that advising it would not help
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
@@ -109,6 +110,8 @@ class Config(Struct, frozen=True):
             "For a fine-tuned model, pass the base model's folder or URL as --config. Otherwise look up what the "
             f"training code used, and pass it in --config FILE or as {command_line(arguments)}"
         )
+        if self.is_given:
+            advice = f"Look up what the training code used, and add {command_line(arguments)}"
         error = MissingValuesError(self.where, cause + (":" if hints else ""), advice, hints, arguments)
         error.config = self
         raise error

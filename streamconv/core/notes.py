@@ -20,8 +20,9 @@ NoteKind = Literal[
     "output",
     "sampling",
 ]
-# set: a value from --set is at fault. tensors: they show another size or count. config: anything else.
-ConflictKind = Literal["set", "tensors", "config"]
+# set: a value from --set is at fault. tensors: they show another size or count. unset: a default is at
+# fault, and the text says what to set. config: anything else.
+ConflictKind = Literal["set", "tensors", "unset", "config"]
 
 
 _Kind = TypeVar("_Kind", bound=str)

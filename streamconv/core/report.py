@@ -11,6 +11,7 @@ from msgspec import Struct
 from streamconv.core.names import fold
 from streamconv.core.notes import Conflict
 from streamconv.errors import MismatchError
+from streamconv.support.text import counted
 
 
 class TensorStatus(Enum):
@@ -103,3 +104,8 @@ class Report(Struct, frozen=True):
             error = MismatchError(where, cause, advice, problems, arguments)
             error.report = self
             raise error
+
+
+def padding_rows(stored: int, kept: int) -> str:
+    """The reason for dropping the end of a padded tensor."""
+    return f"{counted(stored - kept, 'padding row')}, from {stored:,} to {kept:,}"

@@ -37,7 +37,7 @@ class LoadedModel:
         require_answered(self.layout, self.model.config, self.model.unread)
         self.network = _network(self.model)
         self.notes = without_kind(self.model.all_notes, "names") + _on_assumed(self.model, self.layout)
-        with advising(f"{GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."):
+        with advising(f"{GIVE_A_TOKENIZER} To check the model without a tokenizer, use --reference FILE alone."):
             self.tokenizer = runnable_tokenizer(self.model, self.options) if with_tokenizer else None
         if self.tokenizer:
             self.notes += self.tokenizer.notes

@@ -26,7 +26,7 @@ from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.runtime.pass_budget import PassBudget, make_pass_budget
 from streamconv.inference.runtime.scheduler import Scheduler, Steps
 from streamconv.inference.runtime.thread_pool import BandThreadPool
-from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
+from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample, notes_on_score
 from streamconv.memory import costs
 from streamconv.planning.budget import needs_of, notes_on_growth
 from streamconv.storage.local_copy import LocalCopy
@@ -89,7 +89,7 @@ def sample(subject: LoadedModel, request: Request, reference_file: Checkpoint | 
         text=request.text,
         reference=found,
         diagnosis=diagnosis,
-        notes=notes,
+        notes=notes + notes_on_score(score, network.vocabulary),
     )
 
 

@@ -121,6 +121,14 @@ def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
     return notes
 
 
+def notes_on_score(perplexity: float | None, vocabulary: int) -> list[Note]:
+    """Return a note if the model does worse than one that gives every token the same probability."""
+    if perplexity is None or perplexity < vocabulary + 1:
+        return []
+    worse = f"The perplexity is worse than uniform guessing, which scores {vocabulary:,}"
+    return [Note("sampling", f"{worse}. The model is barely trained, or its tokenizer, config or layout is wrong.")]
+
+
 def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:
     """Raise if the tokenizer gave an id for which the embedding has no row."""
     if max(ids, default=0) >= vocabulary:

@@ -17,7 +17,7 @@ from streamconv.inference.models.decoder import EMBEDDING, NORMED, layer_stage
 from streamconv.inference.reference import Agreement, ModelSizes, Reference, ReferenceDistance, agreement
 from streamconv.inference.runtime.logit_sinks import TokenLoss, perplexity
 from streamconv.inference.runtime.network import BoxReader
-from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
+from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample, notes_on_score
 from streamconv.memory import costs
 from streamconv.support.text import file_size, flag_for_each
 from streamconv.tokenizers.contents import VOCABULARIES
@@ -53,6 +53,7 @@ def sample(where: object, folder: str, request: Request, reference: Checkpoint |
             with _in_transformers(where):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
             score, notes = _score(model, tokenizer, request)
+            notes += notes_on_score(score, len(tokenizer))
             continuation = _write(model, tokenizer, request)
         if reference:
             found, more_notes = _compare(model, reference)

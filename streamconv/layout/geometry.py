@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate, groupby
-from math import prod
 
 from streamconv.architectures.base import UNIT
 from streamconv.core.config import Config
@@ -34,14 +33,14 @@ class Geometry:
         return self.stack + self._slice_shape(self.rule.pad)
 
     def padding(self, stored: Shape) -> int | None:
-        """How many parameters of a stored tensor are padding; None if its shape is wrong."""
+        """How many rows of a stored tensor are padding; None if its shape is wrong."""
         exact = self.shape
         axis = len(exact) - 1 - self.axis if self.rule.transpose else len(self.stack) + self.axis
         if stored == exact:
             return 0
         may_be_padded = self.rule.pad > 1 and len(stored) == len(exact) and stored[axis] > exact[axis]
         if may_be_padded and stored == (*exact[:axis], stored[axis], *exact[axis + 1 :]):
-            return prod(stored) - prod(exact)
+            return stored[axis] - exact[axis]
         return None
 
     def place_of(self, indices: Mapping[str, int], piece: int) -> Shape:

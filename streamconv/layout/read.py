@@ -17,7 +17,7 @@ from streamconv.core.dtypes import F32
 from streamconv.core.names import LAYER, MTP, Template, covering
 from streamconv.core.notes import Conflict
 from streamconv.core.ops.elementwise import shifted
-from streamconv.core.report import Report, Statuses, TensorStatus, marked
+from streamconv.core.report import Report, Statuses, TensorStatus, marked, padding_rows
 from streamconv.core.reshape import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype, shapes_of
 from streamconv.core.views import Shape
@@ -215,7 +215,8 @@ def _gather(
         else:
             statuses[name] = mapped
         if padding:
-            statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} parameters"
+            rows = next(ours for ours, exact in zip(tensor.shape, geometry.shape, strict=True) if ours != exact)
+            statuses[f"the end of {name}"] = TensorStatus.DROPPED, padding_rows(rows, rows - padding)
         if with_pairs and statuses[name] is mapped and 0 not in tensor.shape:
             shift = found.layout.shift(placement.rule)
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):

@@ -52,13 +52,16 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
     unmet = ruling_out(layout, weights, statements)
     hints = _asked_flags(source, layout, statements) | _asked_tie(found) | asked_of_trainer(layout, statements)
+    same_flags = (key for key, rule in layout.keys.items() if rule.ask == "as in Megatron")
+    hints |= {key: f"Megatron's --{key.replace('_', '-')}" for key in same_flags}
     windows = _asked_windows(layout, statements)
+    is_given = bool(source.configs.given or source.configs.folder)
 
     def asking(config: Config) -> tuple[Config, list[UnreadKey]]:
         unread = unread_keys(source.where, layout, config, statements)
         if windows and config.basis(TYPES) in (None, Basis.ASSUMED):
             config = replace(config.without(TYPES), hints=config.hints | windows)
-        return replace(config, hints=config.hints | hints), unmet + unread
+        return replace(config, hints=config.hints | hints, is_given=is_given), unmet + unread
 
     try:
         reading = read(source.where, found, source.tensors, source.unreadable, statements)
@@ -129,6 +132,10 @@ def _doubts(source: Source, layout: Layout) -> list[Note]:
         return [
             Note("config", f"{layout.name} still has {comments}. A wrong guess gives a model that loads and is wrong.")
         ]
+    is_named = source.hf_config or source.configs.manifest
+    if layout.name == "megatron-qwen3-next" and layout.architecture.name == "qwen3_next" and not is_named:
+        same = "Qwen3-Next and Qwen3.5-MoE compute the same, and Megatron saves them alike"
+        return [Note("config", f"{same}. For Qwen3_5MoeForCausalLM, pass a Qwen3.5 model's config.json as --config.")]
     if not layout.is_hf or source.stated or source.configs.model_type:
         return []
     model_class = layout.architecture.model_class
@@ -146,7 +153,8 @@ def _turned_off(layout: Layout, config: Config, statements: ConfigInputs) -> lis
     if any(source.binding for source in statements.sources):
         return []
     off = (key for key in config.hints if config.basis(key) in (Basis.READ, Basis.ASSUMED) and config[key] is None)
-    return [Note("config", f"Check that {key} = null is right. For {layout.name}: {config.hints[key]}.") for key in off]
+    check = "Check what the training run used"
+    return [Note("config", f"The config leaves {key} null. {check}: {config.hints[key]}.") for key in off]
 
 
 def _unstated(layout: Layout, statements: ConfigInputs) -> list[str]:

@@ -70,6 +70,8 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
         return f"--keep or --drop discards tensors that {model_class} needs. Correct the pattern.{plain}"
     if kinds == {"set"}:
         return "Correct or remove that --set, which edits only the config and cannot resize tensors."
+    if kinds == {"unset"}:
+        return "No config sets that size, and its default does not match the tensors. Check it in the training code."
     defaults = hf_config.omitted if hf_config else {}
     if omitted := [key for key, value in defaults.items() if key in report.keys and type(value) is int]:
         flags = " ".join(f"--set {key}=N" for key in omitted)

@@ -117,11 +117,10 @@ def _last_steps(run: Place, count: int, options: Options) -> list[int]:
         raise ReadOptionError(run, f"this run has no complete step {options.step}:", advice, states)
     steps = [number for number in steps if options.step is None or number <= options.step]
     if len(steps) < count:
-        cause = (
-            f"--average-last asks for {count} steps, but this run has only {counted(len(steps), 'complete step')} to "
-            "average:"
-        )
-        advice = "Use a smaller --average-last, or wait for the trainer to save more steps."
+        cause = f"--average-last asks for {count} steps, but this run has only {counted(len(steps), 'complete step')}"
+        cause += ":" if options.step is None else f" up to --step {options.step}:"
+        more = "wait for the trainer to save more steps" if options.step is None else "a later --step"
+        advice = f"Use a smaller --average-last, or {more}."
         raise ReadOptionError(run, cause, advice, states)
     return steps[-count:]
 

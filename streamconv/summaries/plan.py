@@ -29,7 +29,8 @@ def of_plan(plan: Plan, verbose: bool) -> Iterator[Section]:
     yield from _outline(plan, verbose, with_config=True)
     budget = plan.budget
     workers = counted(budget.workers, "worker") + (f", tiles of {file_size(budget.tile)}" if verbose else "")
-    yield Section("Memory", [f"projected peak {memory_size(budget.peak)} of {memory_size(budget.limit)} ({workers})"])
+    limit = f"buffers are sized to stay within the limit of {memory_size(budget.limit)}"
+    yield Section("Memory", [f"projected peak at most {memory_size(budget.peak)} ({workers}); {limit}"])
     short = ": NOT ENOUGH" if plan.disk_free is not None and plan.disk_free < plan.disk_needed else ""
     yield Section("Disk", [f"{file_size(plan.disk_needed)} needed, {file_size(plan.disk_free or 0)} free{short}"])
     yield from shared.notes(plan.notes, _paths(plan))

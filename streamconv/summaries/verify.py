@@ -23,7 +23,7 @@ def of_verification(result: Verification, verbose: bool) -> Iterator[Section]:
         yield Section("Checksums", [f"all {len(plan.source.checksums):,} in the source are correct"])
     for title, field in (("NaN", "nan"), ("Infinite", "infinite")):
         counts = {name: getattr(found, field) for name, found in values.items() if getattr(found, field)}
-        lines = fold((name, f"{count:,}") for name, count in counts.items())
+        lines = fold((name, counted(count, "value")) for name, count in counts.items())
         total = f"{counted(sum(counts.values()), 'value')} in {counted(len(counts), 'tensor')}:"
         yield Section(title, [total, *lines] if len(lines) > 1 else lines or ["none"], essential=False)
     if any(part.tensor.dtype != tensor.dtype for tensor in tensors for part in tensor.parts) and not result.quantized:

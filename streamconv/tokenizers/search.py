@@ -89,7 +89,8 @@ def named(spec: str, *, online: bool) -> TokenizerFiles:
         return found
     if place.remote or os.path.exists(spec):
         return _from_file(place)
-    if not hub_cache.is_repo_id(spec):
+    is_a_file_name = "/" not in spec and os.path.splitext(spec)[1][1:].isalpha()
+    if is_a_file_name or not hub_cache.is_repo_id(spec):
         raise ConfigError(spec, "there is no such tokenizer file or folder", "Check the path passed as --tokenizer.")
     return _from_hub(spec, online=online)
 

@@ -78,7 +78,7 @@ def notes_on_norms(tensors: Iterable[Recipe]) -> list[Note]:
     norms, usual = [recipe for recipe in tensors if is_shifted(recipe)], main_dtype(tensors)
     if not norms:
         return []
-    note = "Only one of the two layouts stores norm weights minus one, so they are shifted by one"
+    note = "Either the source or the output stores each norm weight minus one, so the norms are shifted by one"
     if usual not in (BF16, F16):
         return [Note("dtype", f"{note}.")]
     if norms[0].dtype != F32:

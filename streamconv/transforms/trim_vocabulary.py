@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import Basis, Value
 from streamconv.core.notes import Note
-from streamconv.core.report import Report, TensorStatus, marked
+from streamconv.core.report import Report, TensorStatus, marked, padding_rows
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import clip
 from streamconv.model.model import Model
@@ -31,8 +31,7 @@ def trim_vocabulary(model: Model, context: TransformContext) -> Model:
         return model
     weights = architecture.weights_with_one_expert(model.config)
     names = [name for name, weight in weights.items() if _SIZE in weight.axes and name in model.tensors]
-    padding = f"padding, {(rows - size) * model.tensors[architecture.embedding].shape[1]:,} parameters"
-    cut = {f"the end of {model.tensors[name].parts[0].name}": padding for name in names}
+    cut = {f"the end of {model.tensors[name].parts[0].name}": padding_rows(rows, size) for name in names}
     return replace(
         model.with_config({_SIZE: Value(size, "the tokenizer")}),
         tensors=model.tensors | {name: _first_rows(model.tensors[name], size) for name in names},

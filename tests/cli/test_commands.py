@@ -36,9 +36,9 @@ def test_what_each_command_prints():
     planned = command("plan", "model.bin", "--verbose").stdout
     for part in (
         "n_head = 6 +header slot 5",
-        "end of wte: padding",
+        r"end of wte: \d+ padding rows, from \d+ to \d+",
         "transpose: qkvw.0 at model.bin",
-        "projected peak",
+        "projected peak at most",
         "needed, .* free",
     ):
         assert re.search(part, planned)

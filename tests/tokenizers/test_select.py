@@ -10,10 +10,11 @@ import sentencepiece
 import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+import streamconv
 from streamconv import StreamconvError
 from streamconv.errors import ConfigError
 from streamconv.tokenizers.select import Use
-from tests.support.numpy_models import bare_tokenizer
+from tests.support.numpy_models import bare_tokenizer, random_llama
 from tests.support.plain import contents, document, noted, refusal, slots, write
 from tests.support.tokenizer_oracle import (
     AS_LLAMA,
@@ -259,3 +260,10 @@ def test_a_byte_order_mark_is_not_copied_since_tokenizers_rejects_it():
     write("in/tokenizer.json", f"\ufeff{text}")
     (copy,) = (file for file in choose(spec="in", rows=100).files if file.name == "tokenizer.json")
     assert b"".join(copy.blocks()) == text.encode()
+
+
+def test_a_misspelled_file_name_is_not_looked_for_on_the_hub():
+    source = random_llama()
+    with refusal(ConfigError, "tokenizer.jsn", "--tokenizer") as caught:
+        streamconv.plan(source, tokenizer="tokenizer.jsn")
+    assert "login" not in caught.value.advice

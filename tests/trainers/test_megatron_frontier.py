@@ -14,7 +14,7 @@ from tests.support.frontier import loaded_logits
 from tests.support.megatron_frontier import Model
 from tests.support.models import under
 from tests.support.outputs import tensors
-from tests.support.plain import document, refusal, write
+from tests.support.plain import document, noted, refusal, write
 
 GEMMA, GPT = "gemma.gemma3_provider.Gemma3ModelProvider", "gpt.model_config.BridgeGPTModelConfig"
 MLA = "mla_provider.MLAModelProvider"
@@ -338,3 +338,9 @@ def test_what_verl_gave_megatron_outranks_its_hugging_face_config():
         streamconv.plan(actor)
     streamconv.convert(actor, "out", set={"n_group": 1, "topk_group": 1})
     torch.testing.assert_close(loaded_logits("out"), model.logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_note_says_that_config_chooses_between_qwen3_next_and_qwen3_5():
+    Model("qwen3_next").save()
+    assert noted(streamconv.convert("run", "out").plan.notes, "config", "Qwen3_5MoeForCausalLM", "--config")
+    assert not noted(streamconv.plan("run", config="out").notes, "config", "Qwen3_5MoeForCausalLM")

@@ -52,6 +52,8 @@ def test_neither_an_unfinished_step_nor_the_final_model_counts():
     assert_same_bits(tensors(), mean(of_steps(1, 2)))
     with refusal(ReadOptionError, "2", "--average-last", "3"):
         streamconv.convert("run", "more", average_last=3)
+    with refusal(ReadOptionError, "--step 1"):
+        streamconv.convert("run", "more", average_last=2, step=1)
 
 
 def test_step_names_the_newest_and_weights_go_from_the_oldest():

@@ -179,3 +179,11 @@ def test_a_remote_model_is_downloaded_once_if_the_disk_has_room(free, monkeypatc
         result = streamconv.sample(f"{server.url}/", PROMPT, tokens=3)
     assert (result.perplexity, result.continuation) == (perplexity(), continuation(count=3))
     assert (server.bytes_sent < 1.3 * os.path.getsize("hf/model.safetensors")) == bool(free)
+
+
+@pytest.mark.parametrize(("scale", "is_worse"), [(100.0, True), (0.0, False)])
+def test_a_perplexity_worse_than_uniform_guessing_has_a_note(scale, is_worse):
+    folder()
+    weights = tensors("hf")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * scale}, "hf/model.safetensors")
+    assert bool(noted(streamconv.sample("hf", tokens=0).notes, "sampling", "uniform")) == is_worse

@@ -98,6 +98,7 @@ def test_it_reports_on_the_values():
     streamconv.convert("w.safetensors", "out", dtype="fp16")
     error = float(abs(values[-1] - values[-1].astype(np.float16).astype(np.float32)))
     assert streamconv.verify("w.safetensors", "out", dtype="fp16").values == {"w": Statistics(1, 2, error, 2)}
+    assert "w: 2 values" in streamconv.verify("w.safetensors", "out", dtype="fp16").summary()
 
 
 def test_a_destination_that_depends_on_the_source_or_has_gained_files_fails():
