@@ -150,7 +150,9 @@ def test_gemmas_runs_of_spaces_are_added_tokens_that_only_merging_gives():
     "options", [{}, {"add_dummy_prefix": False}, {"user_defined_symbols": ["\n", "1"]}, {"eos_id": -1}]
 )
 def test_sentencepiece(options):
-    assert not noted(to_gguf(with_pieces(**options)), "tokenizer", "llama.cpp")
+    notes = to_gguf(with_pieces(**options))
+    assert noted(notes, "tokenizer", "llama.cpp") == noted(notes, "tokenizer", "eos_token_id")
+    assert bool(noted(notes, "tokenizer", "eos_token_id")) == ("eos_id" in options)
     pieces = sentencepiece.SentencePieceProcessor("in/tokenizer.model")
     (answer,) = in_libllama("in.gguf")
     assert answer["ids"] == pieces.encode(TEXTS, add_bos=True)
