@@ -6,18 +6,19 @@ from itertools import islice
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.core.config import Config
 from streamconv.core.names import Template
 from streamconv.core.tensors import shapes_of
 from streamconv.drafting.config_values import guessed_values, open_head_sizes, values_to_state
 from streamconv.drafting.kinds import TensorKind, first_layer, first_of
 from streamconv.drafting.pairing import Pairing, best_pairing
 from streamconv.drafting.proposal import Proposal
-from streamconv.drafting.rope_table import RopeTable, find_rope_table
+from streamconv.drafting.rope_table import RopeTable, are_its_cosines, find_rope_table
+from streamconv.drafting.vocabulary import VOCABULARY, with_stated_vocabulary, with_what_rows_show
 from streamconv.errors import LayoutError, MismatchError, StreamconvError
 from streamconv.layout.config.read import sections_of
 from streamconv.layout.read import is_rope_table
 from streamconv.layout.schema import TensorRule
+from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
 from streamconv.model.source import Source
 from streamconv.transforms.pipeline import Pipeline
@@ -47,23 +48,21 @@ def first_draft(pipeline: Pipeline) -> Proposal:
     )
     candidates = [*islice(tables.values(), 2), *others] if "rope_theta" in pairing.architecture.fields else []
     table = find_rope_table(candidates, source.tensors, open_head_sizes(pairing))
-    proposal, config = _with_values(pipeline, proposal, pairing, table)
-    if (
-        table
-        and table.stored in unmapped
-        and (config["rope_theta"], config.get("head_dim")) == (table.theta, table.head_size)
-    ):
-        unmapped = [name for name in unmapped if name != table.stored]
-        return replace(proposal, dropped=[*proposal.dropped, table.stored], unmapped=unmapped)
-    return proposal
+    proposal, model = _with_values(pipeline, proposal, pairing, table)
+    if table and (model.config["rope_theta"], model.config.get("head_dim")) == (table.theta, table.head_size):
+        known = [name for name in unmapped if name == table.stored or are_its_cosines(table, name, source.tensors)]
+        unmapped = [name for name in unmapped if name not in known]
+        proposal = replace(proposal, dropped=[*proposal.dropped, *known], unmapped=unmapped)
+    return with_what_rows_show(proposal, model)
 
 
 def _with_values(
     pipeline: Pipeline, proposal: Proposal, pairing: Pairing, table: RopeTable | None
-) -> tuple[Proposal, Config]:
-    """Return the proposal with the first guesses that the source's configs allow, and the config that it gives."""
+) -> tuple[Proposal, Model]:
+    """Return the proposal with the first guesses that the source's configs allow, and the model that it gives."""
     sections = sections_of(pipeline.source.configs.for_layout(proposal.layout())[0])
     stated = {str(key): value for section in sections for key, value in section.values.items()}
+    proposal = with_stated_vocabulary(proposal, pairing.sizes[VOCABULARY], stated | pipeline.options.set)
     errors = []
     for guesses in guessed_values(pairing, stated, table):
         try:
@@ -72,9 +71,8 @@ def _with_values(
             errors.append(error)
         else:
             assert model.architecture is not None
-            return replace(
-                proposal, architecture=model.architecture, values=values_to_state(model, guesses)
-            ), model.config
+            values = proposal.values | values_to_state(model, guesses)
+            return replace(proposal, architecture=model.architecture, values=values), model
     if isinstance(errors[0], MismatchError):  # its own advice is for `convert`
         errors[0].advice = f"Correct any config value that is named above. {_LEAVE_OUT}"
     raise errors[0]

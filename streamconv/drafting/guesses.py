@@ -7,20 +7,22 @@ from msgspec.structs import replace
 from streamconv.core.config import Basis
 from streamconv.drafting.proposal import Guess
 from streamconv.drafting.settle import DraftedModel, Findings
+from streamconv.drafting.vocabulary import VOCABULARY
 from streamconv.errors import LayoutError
 from streamconv.hf import catalogue
 from streamconv.inference.diagnose.candidates import CandidateFix
 from streamconv.layout.toml_format import as_toml, line_of
+from streamconv.support.text import listed
 
 _MOST_ALTERNATIVES = 5
 
 
 def remaining_guesses(found: Findings) -> list[Guess]:
     """Return what neither the shapes, the names, the configs nor a run have decided."""
-    subject = found.subject
+    subject, is_disproven = found.subject, found.agreement is not None and not found.agreement.matches
     by_topic: dict[str, list[CandidateFix]] = {}
     for change in subject.changes(with_fine=True):
-        if not subject.names_rule_out(change):
+        if is_disproven or not subject.names_rule_out(change):
             by_topic.setdefault(change.topic, []).append(change)
     of_rules = (
         _of_rules(subject, changes)
@@ -43,10 +45,11 @@ def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
     if model_type not in (None, architecture.name) and catalogue.has_model_type(model_type):
         comment += f" The config says that this is a {model_type} model, which probably computes something else."
     yield Guess("the architecture", "", comment)
-    if names := [name.text for name in proposal.unmapped]:
+    if proposal.unmapped:
+        names = [name.text for name in (*proposal.dropped, *proposal.unmapped)]
         comment = (
-            f"{architecture.model_class} has no place for these tensors, so converting refuses the checkpoint. If the "
-            "model's outputs do not depend on them, uncomment this line:"
+            f"{architecture.model_class} has no place for {listed([name.text for name in proposal.unmapped])}, so "
+            "converting refuses the checkpoint. If the model's outputs do not depend on those, use this as `drop`:"
         )
         yield Guess("tensors without a rule", "", comment, [f"drop = {as_toml(names)}"])
 
@@ -62,6 +65,8 @@ def _of_values(found: Findings, by_topic: dict[str, list[CandidateFix]]) -> Iter
         comment = f"{key} is taken from `{value.origin}`." if value.origin else f"No config gives {key}."
         if is_the_context:
             comment += " It should be the longest sequence that the model was trained on."
+        elif key == VOCABULARY:
+            comment = f"The embedding has more rows than the config's {key}, and the rest are cut off as padding."
         elif others:
             comment += f" Other common values are {', '.join(others[:_MOST_ALTERNATIVES])}."
         yield Guess(key, key, comment)

@@ -38,3 +38,12 @@ def find_rope_table(names: Iterable[Template], tensors: Mapping[str, Tensor], si
             if theta := theta_of_table(rope, row.ravel().view("float32"), has_positions=has_positions):
                 return RopeTable(stored, size, theta)
     return None
+
+
+def are_its_cosines(table: RopeTable, stored: Template, tensors: Mapping[str, Tensor]) -> bool:
+    """Return whether a kind of tensor has the shape of a table of sines, and only ones at position 0."""
+    sines, other = first_of(table.stored, tensors), first_of(stored, tensors)
+    if other.shape != sines.shape or (positions := position_axis(other.shape)) is None:
+        return False
+    box = tuple((0, 1) if axis == positions else (0, length) for axis, length in enumerate(other.shape))
+    return bool((BoxReader(mmap=False).floats(copy_of(stored.text, other), box) == 1).all())

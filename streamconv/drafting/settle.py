@@ -62,7 +62,7 @@ class DraftedModel(LoadedModel):
 
     @cached_property
     def _swaps(self) -> list[CandidateFix]:
-        """A change for each two tensors of one shape that their names do not tell apart."""
+        """A change for each two matrices of one shape, and for each two such vectors that names do not tell apart."""
         rules, tensors, swaps = self.used_rules, self.model.source.tensors, []
         first = {rule: first_of(rule.stored, tensors) for rule in rules}
         forms = {rule: (rule.stored.indices, tensor.shape) for rule, tensor in first.items()}
@@ -72,8 +72,10 @@ class DraftedModel(LoadedModel):
             if first[one] != first[other] and all(forms[left] == forms[right] for left, right in pairs):
                 new_names = {old.stored: new.stored for pair in pairs for old, new in (pair, pair[::-1])}
                 description = " and ".join(sorted((one.stored.text, other.stored.text))) + " swapped"
-                swaps.append(CandidateFix(description, description, edit=partial(_renamed, new_names)))
-        return [swap for swap in swaps if not self.names_rule_out(swap)]
+                swap = CandidateFix(description, description, edit=partial(_renamed, new_names))
+                if len(first[one].shape) - len(one.stack) > 1 or not self.names_rule_out(swap):
+                    swaps.append(swap)
+        return swaps
 
 
 def _renamed(new_names: dict[Template, Template], rule: TensorRule) -> TensorRule:
@@ -133,7 +135,7 @@ def _by_perplexity(
     perplexity = diagnosis.mended or diagnosis.as_mapped
     if diagnosis.verdict == "cannot judge":
         outcome = (
-            f"Running the model settled nothing: its perplexity is {perplexity:,.0f}, and no alternative gives a "
+            f"Running the model settled nothing: its perplexity is {perplexity:.3g}, and no alternative gives a "
             "working model. It may be undertrained, or trained on other text. Add --text FILE or --reference FILE."
         )
         return Findings(subject, outcome, perplexity)

@@ -175,6 +175,32 @@ def test_a_stored_rope_table_gives_theta_and_the_heads(name, has_positions):
     assert_converts_to(model)
 
 
+def test_tables_of_sines_and_cosines_under_any_names():
+    model, turns = llama(), angles(16, 1e4)[:, 0]
+    torch.save(renamed(model.state_dict()) | {"re": turns.real.clone(), "im": turns.imag.clone()}, "model.pt")
+    assert drafted(set={"rms_norm_eps": 1e-6}).unmapped == []
+    assert_converts_to(model)
+
+
+@pytest.mark.parametrize(("config", "fill"), [({}, 0.0), ({"vocab_size": VOCAB}, 0.5)])
+def test_padding_is_cut_and_a_copy_of_the_embedding_is_tied(config, fill):
+    model = llama(tie_word_embeddings=True)
+    state = renamed(model.state_dict())
+    state |= {name: torch.nn.functional.pad(state[name], (0, 0, 0, 28), value=fill) for name in ("table.w", "final.w")}
+    torch.save({"model": state, "config": config}, "model.pt")
+    assert ("vocab_size" in drafted(set=SETTINGS).guesses) == bool(fill)
+    assert_converts_to(model)
+    assert "lm_head.weight" not in tensors()
+
+
+def test_a_reference_overrules_names_that_mislead():
+    model = llama()
+    state = {re.sub("[qo]_proj", lambda old: "qo"[old[0][0] == "q"], name): t for name, t in model.state_dict().items()}
+    torch.save(renamed(state), "model.pt")
+    assert drafted(set=SETTINGS, reference="reference.pt").matches_reference
+    assert_converts_to(model)
+
+
 def test_vague_config_keys_make_the_guesses_and_drop_is_recorded():
     model = llama()
     state = renamed(model.state_dict()) | {"probe.w": torch.ones(3, WIDTH)}
