@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from streamconv.architectures.base import HEAD
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.config import Basis, Value
+from streamconv.core.config import TIED, Basis, Value
 from streamconv.core.names import Template
 from streamconv.drafting.kinds import first_of
 from streamconv.drafting.proposal import Proposal
@@ -63,13 +64,14 @@ class DraftedModel(LoadedModel):
     @cached_property
     def _swaps(self) -> list[CandidateFix]:
         """A change for each two matrices of one shape, and for each two such vectors that names do not tell apart."""
-        rules, tensors, swaps = self.used_rules, self.model.source.tensors, []
+        rules = [rule for rule in self.used_rules if not (rule.gives(HEAD) and self.model.config[TIED])]
+        tensors, swaps = self.model.source.tensors, []
         first = {rule: first_of(rule.stored, tensors) for rule in rules}
         forms = {rule: (rule.stored.indices, tensor.shape) for rule, tensor in first.items()}
         biases = {one: other for one in rules for other in rules if weight_of(other.pieces[0]) == one.pieces[0]}
         for one, other in combinations(rules, 2):
             pairs = [(one, other), *([(biases[one], biases[other])] if one in biases and other in biases else [])]
-            if first[one] != first[other] and all(forms[left] == forms[right] for left, right in pairs):
+            if all(forms[left] == forms[right] for left, right in pairs):
                 new_names = {old.stored: new.stored for pair in pairs for old, new in (pair, pair[::-1])}
                 description = " and ".join(sorted((one.stored.text, other.stored.text))) + " swapped"
                 swap = CandidateFix(description, description, edit=partial(_renamed, new_names))

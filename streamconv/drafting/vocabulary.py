@@ -19,7 +19,7 @@ _MULTIPLES = (128, 64, 256, 512, 1024, 2048, 32, 16, 8)  # to which trainers pad
 
 
 def with_stated_vocabulary(proposal: Proposal, rows: int, stated: Mapping[str, Any]) -> Proposal:
-    """Return the proposal with padding, if a config gives a vocabulary that a trainer would pad to these rows."""
+    """Return the proposal with padding, if a config gives a vocabulary that a trainer may have padded to these rows."""
     size = stated.get(VOCABULARY)
     return _padded(proposal, rows, Value(size, VOCABULARY, Basis.ASSUMED)) if type(size) is int else proposal
 
@@ -46,8 +46,10 @@ def with_what_rows_show(proposal: Proposal, model: Model) -> Proposal:
 
 
 def _padded(proposal: Proposal, rows: int, size: Value) -> Proposal:
-    multiple = next((each for each in _MULTIPLES if size.value < rows == size.value + -size.value % each), None)
-    if multiple is None:
+    multiple = next(
+        (each for each in (*_MULTIPLES, rows) if size.value < rows == size.value + -size.value % each), None
+    )
+    if multiple is None or rows % _MULTIPLES[-1] or rows - size.value > _MOST_PADDING:
         return proposal
     names = (proposal.architecture.embedding, HEAD)
     rules = [replace(rule, pad=multiple) if any(map(rule.gives, names)) else rule for rule in proposal.rules]

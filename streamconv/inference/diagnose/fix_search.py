@@ -50,15 +50,14 @@ class FixSearch:
         """The changes that are each clearly needed. None if nothing that was tried can be judged."""
         is_graded = self.metric.ranks_broken_models
         state = self._descend(AS_MAPPED, among_broken=is_graded)
+        affordable = int(_WORK_FOR_SETS / (active_parameters * self.metric.tokens))
+        sets = islice(self._untried_sets(), min(max(affordable, _FEWEST_SETS), _MOST_SETS))
+        while not self.metric.works(self.scores[state]) and (batch := list(islice(sets, _SETS_AT_ONCE))):
+            state = self.ranked([state, *batch])[0]
+            if is_graded or self.metric.is_credible(self.scores[state]):
+                state = self._descend(state, among_broken=is_graded)
         if not self.metric.is_credible(self.scores[state]):
-            affordable = int(_WORK_FOR_SETS / (active_parameters * self.metric.tokens))
-            sets = islice(self._untried_sets(), min(max(affordable, _FEWEST_SETS), _MOST_SETS))
-            while not self.metric.is_credible(self.scores[state]):
-                if not (batch := list(islice(sets, _SETS_AT_ONCE))):
-                    return None
-                state = self.ranked([state, *batch])[0]
-                if is_graded or self.metric.is_credible(self.scores[state]):
-                    state = self._descend(state, among_broken=is_graded)
+            return None
         state = self._without_needless(state)
         return state if self.metric.is_credible(self.scores[state]) and self._beats_the_control(state) else None
 

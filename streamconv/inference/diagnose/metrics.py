@@ -54,6 +54,10 @@ class Metric:
         """Whether it is too good to come from damage, which can flatten a wrong model's output and so improve it."""
         raise NotImplementedError
 
+    def works(self, score: Score) -> bool:
+        """Whether it is so good that no grave mistake can be left."""
+        return self.is_credible(score)
+
     def control(self) -> "Metric | None":
         """A measure on which a model that can be judged does clearly worse."""
         return None
@@ -122,6 +126,10 @@ class ReferenceMetric(Metric):
     def is_credible(self, score: Score) -> bool:
         """An output of zeros has an error of 1."""
         return score.measure < 0.25
+
+    def works(self, score: Score) -> bool:
+        """GPT-2's logits share so large an offset that even a broken model's are within a quarter of them."""
+        return score.measure < max(0.03, self.reference.tolerance)
 
 
 def compare(runner: Runner, network: Network, reference: Reference) -> Generator[MatMul, None, list[ReferenceDistance]]:
