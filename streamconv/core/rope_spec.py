@@ -3,7 +3,7 @@
 from math import log, pi, prod
 from typing import Any, NamedTuple
 
-from streamconv.core.views import Shape
+from streamconv.core.views import Box, Shape
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 UNSCALED = {"rope_type": "default"}
@@ -72,3 +72,9 @@ def position_axis(shape: Shape) -> int | None:
     """
     long = [axis for axis, size in enumerate(shape) if size > 2]
     return long[0] if long and prod(shape[long[0] + 1 :]) > 1 else None
+
+
+def position_box(shape: Shape, position: int) -> Box:
+    """Return the box of a stored RoPE table that has one position, or all of it if it holds only the frequencies."""
+    positions = position_axis(shape)
+    return tuple((position, position + 1) if axis == positions else (0, size) for axis, size in enumerate(shape))

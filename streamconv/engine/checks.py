@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F32, F64
 from streamconv.core.ops.elementwise import visible
-from streamconv.core.rope_spec import Rope, position_axis
+from streamconv.core.rope_spec import Rope, position_axis, position_box
 from streamconv.core.tensors import Array, Check, Recipe, chunks_of, first_file
 from streamconv.core.views import Box, box_shape, position
 from streamconv.engine.pool import Engine
@@ -32,7 +32,7 @@ def _boxes(check: Check, tile: int) -> Iterable[Box]:
     shape = check.tensor.shape
     if check.relation != "rope":
         return boxes(shape, tile // (2 * _room_for_an_element(check)))  # a tile holds two patches
-    return [tuple((1, 2) if axis == position_axis(shape) else (0, size) for axis, size in enumerate(shape))]
+    return [position_box(shape, 1)]
 
 
 def _room_for_an_element(check: Check) -> int:

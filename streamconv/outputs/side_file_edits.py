@@ -35,7 +35,7 @@ from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.credentials import Rigor
 from streamconv.support.privacy import absolute_paths, has_absolute_path, without_secrets
-from streamconv.support.text import MiB, listed, suggestion
+from streamconv.support.text import MiB, flag_for_each, listed, suggestion
 
 # Other JSON files may be vocabularies or data, in which `secret` is only a word.
 _SETTINGS = re.compile(
@@ -272,7 +272,7 @@ def refuse_to_publish(repo_id: str, files: list[SideFile], metadata: Iterable[Ma
     if names := [file.name for file in others if credential_scan.mentions_a_home_folder(_content(file))]:
         cause = "the upload would publish a path in a home folder, which these files contain:"
         advice = "The model loads without these files. Leave each one out with --ignore-file, or remove its paths."
-        raise ConfigError(repo_id, cause, advice, names, [word for name in names for word in ("--ignore-file", name)])
+        raise ConfigError(repo_id, cause, advice, names, flag_for_each("--ignore-file", names))
 
 
 def _in_a_file(file: SideFile) -> Iterator[str]:

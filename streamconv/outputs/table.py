@@ -87,7 +87,7 @@ def _by_name(name: str, destination: str | None, layout: Layout | None, options:
             )
         return GGUF_FILE
     if options.fp8:
-        if any(writer.claims(name, layout) for writer in WRITERS):
+        if any(writer.claims(name, None) for writer in WRITERS):
             cause = (
                 f"{options.fp8} needs a folder, whose config.json records the quantization, but {destination} is a file"
             )
