@@ -80,6 +80,8 @@ def _load_as_a_rank(rank, world, expected):
     state = {name: distribute_tensor(torch.zeros_like(t), mesh, [Shard(t.ndim - 1)]) for name, t in expected.items()}
     dcp.load(state, checkpoint_id="out")
     assert_same_bits({name: tensor.full_tensor() for name, tensor in state.items()}, expected)
+    # A gloo thread that frees a tensor while Python shuts down aborts the process, even after destroy_process_group.
+    os._exit(0)
 
 
 @pytest.mark.slow
