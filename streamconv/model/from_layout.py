@@ -36,7 +36,7 @@ from streamconv.model.hints import for_mismatch
 from streamconv.model.language_model import require_text_only
 from streamconv.model.model import Model
 from streamconv.model.source import Source
-from streamconv.model.torchtitan import asked_of_trainer, check_trainers_code
+from streamconv.model.trainers import asked_of_trainer, check_trainers_code
 from streamconv.support.text import counted, set_arguments
 
 _SCALING = "rope_scaling"
@@ -52,8 +52,6 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
     unmet = ruling_out(layout, weights, statements)
     hints = _asked_flags(source, layout, statements) | _asked_tie(found) | asked_of_trainer(layout, statements)
-    same_flags = (key for key, rule in layout.keys.items() if rule.ask == "as in Megatron")
-    hints |= {key: f"Megatron's --{key.replace('_', '-')}" for key in same_flags}
     windows = _asked_windows(layout, statements)
     is_given = bool(source.configs.given or source.configs.folder)
 
@@ -85,7 +83,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
     _require_known_rope_type(layout, config)
     notes = (
-        check_trainers_code(found, config, statements)
+        check_trainers_code(source, found, config, statements)
         + _doubts(source, layout)
         + ([] if source.configs.recorded else _turned_off(layout, reading.config, statements))
         + [note for each in statements.sources for note in each.notes]
@@ -132,10 +130,6 @@ def _doubts(source: Source, layout: Layout) -> list[Note]:
         return [
             Note("config", f"{layout.name} still has {comments}. A wrong guess gives a model that loads and is wrong.")
         ]
-    is_named = source.hf_config or source.configs.manifest
-    if layout.name == "megatron-qwen3-next" and layout.architecture.name == "qwen3_next" and not is_named:
-        same = "Qwen3-Next and Qwen3.5-MoE compute the same, and Megatron saves them alike"
-        return [Note("config", f"{same}. For Qwen3_5MoeForCausalLM, pass a Qwen3.5 model's config.json as --config.")]
     if not layout.is_hf or source.stated or source.configs.model_type:
         return []
     model_class = layout.architecture.model_class

@@ -18,7 +18,7 @@ from streamconv.layout.config.read import ConfigInputs, is_from_transformers, se
 from streamconv.layout.config.write import inexpressible
 from streamconv.layout.matcher import Match
 from streamconv.layout.schema import Layout
-from streamconv.support.text import set_arguments, set_flags
+from streamconv.support.text import drop_flags, set_arguments, set_flags
 
 _SCALING, _SCORING = "rope_scaling", "scoring_func"
 _HEAD_OF_0_2, _MLA_OF_0_4 = "output.weight", "layers.{i}.attention.inner_attention.wkv_b.weight"
@@ -34,7 +34,7 @@ def is_torchtitans(checkpoint: Checkpoint) -> bool:
     return "tok_embeddings.weight" in checkpoint.tensors and checkpoint.folder.has(DCP_METADATA)
 
 
-def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
+def asked_for_router(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
     """What must be stated though the class has no key for it, with a hint. No tensor shows a router's function."""
     sections = list(sections_of(inputs.with_set))
     if not layout.has_rule(_MLA_OF_0_4) or is_from_transformers(layout, sections):
@@ -49,8 +49,8 @@ def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
     }
 
 
-def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
-    """Refuse a config that the layout's trainer cannot have computed with, and return a note on any doubt."""
+def check_config(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
+    """Refuse a config that torchtitan cannot have computed with, and return a note on any doubt."""
     has_latent_attention = found.layout.has_rule(_MLA_OF_0_4)
     if has_latent_attention:
         _refuse_softmax(found, config, inputs)
@@ -81,7 +81,7 @@ def require_can_compute(layout: Layout, config: Config) -> None:
         raise LayoutError(config.where, cause, advice)
     if layout.architecture.mtp_prefix and config[layout.architecture.mtp_count or ""]:
         cause = "the model has multi-token prediction layers, which torchtitan's qwen3_5 does not support"
-        advice = "These layers do not affect the logits. To remove them, add --drop 'mtp.*'"
+        advice = f"These layers do not affect the logits. To remove them, add {drop_flags(['mtp.*'])}"
         raise LayoutError(config.where, cause, advice, arguments=["--drop", "mtp.*"])
 
 

@@ -12,7 +12,6 @@ from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File, Place
-from streamconv.core.layer_types import WINDOW
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe, Tensor, main_dtype
@@ -25,6 +24,7 @@ from streamconv.model.libraries import Loader
 from streamconv.model.manifest import manifest_file
 from streamconv.model.model import Model
 from streamconv.model.quantization import without_quantization
+from streamconv.model.trainers import may_be_a_llama
 from streamconv.options import Options
 from streamconv.outputs.copied_files import (
     STOPS,
@@ -133,7 +133,7 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     notes = list(tokenizer.notes)
     if tokenizer.origin and target.layout and target.layout.is_hf and not had_its_class:
         found = TokenizerFiles(tokenizer.origin, tokenizer.inputs)
-        can_be_llama = bool(model.layout and model.layout.name == "megatron" and not model.config.get(WINDOW))
+        can_be_llama = may_be_a_llama(model.layout, model.config)
         notes += check_forced_class(found, model.model_type, source.ignored_keys, can_be_llama=can_be_llama)
     config = with_token_ids(model.config, tokenizer)
     decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]

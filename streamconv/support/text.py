@@ -72,6 +72,11 @@ def set_flags(values: Mapping[str, object]) -> str:
     return command_line(set_arguments(values))
 
 
+def drop_flags(patterns: Iterable[str]) -> str:
+    """Return a --drop option for each distinct pattern, quoted for a shell."""
+    return command_line(flag_for_each("--drop", dict.fromkeys(patterns)))
+
+
 def command_line(words: Iterable[str]) -> str:
     """Return a command as it is typed in this system's shell."""
     if sys.platform != "win32":
