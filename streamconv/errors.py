@@ -114,5 +114,5 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def missing_extra(extra: str, need: str) -> ResourceError:
     """The error for something that needs an optional extra which is not installed."""
-    advice = f"In a checkout of streamconv, run `pip install '.[{extra}]'`."
+    advice = f'In a checkout of streamconv, run `pip install ".[{extra}]"`.'
     return ResourceError(need, f"needs the optional `{extra}` extra, which is not installed", advice)

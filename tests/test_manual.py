@@ -161,7 +161,7 @@ def provide(names, inputs):
         (shutil.copytree if (inputs / name).is_dir() else shutil.copy)(inputs / name, name)
 
 
-@pytest.mark.parametrize("examples", sections())
+@pytest.mark.parametrize("examples", list(sections()))
 def test_the_examples_of_a_section_work(examples, inputs, offline):
     text = "\n".join(text for _, text in examples)
     provide(INPUTS & set(re.findall(r"""(?<=[\s"])[\w.-]+""", text)), inputs)

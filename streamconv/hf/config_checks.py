@@ -8,6 +8,7 @@ from streamconv.core.views import Shape
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
 from streamconv.hf.quirks import Quirk
+from streamconv.support.text import set_flags
 
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _HEAD_COUNTS = (_HEADS, "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads")
@@ -33,7 +34,7 @@ def auto_class_conflicts(config: HfConfig, model_class: str) -> Iterator[ConfigF
         return
     advice = (
         f"If the model is a {model_class}, add --set model_type={own_type}. "
-        "Otherwise name its real class with --set 'architectures=[\"CLASS\"]'"
+        f"Otherwise name its real class with {set_flags({'architectures': ['CLASS']})}"
     )
     for path, table in config.walk():
         if table.model_type == own_type:
@@ -59,9 +60,8 @@ def layer_list_conflicts(config: HfConfig, original: HfConfig, *, is_checked: bo
             is_outdated = value == before.get(key) and len(value) == before.get(count_key)
             if is_outdated or (key in _BY_LAYER and is_checked and Quirk.REPEATS_LAYERS not in table.quirks):
                 text = f"{path}{key} has {len(value)} entries, but {path}{count_key} = {table[count_key]}"
-                yield ConfigFault(
-                    text, f"Add --set '{path}{key}=[...]', with one entry for each of the model's layers."
-                )
+                flag = set_flags({path + key: "[...]"})
+                yield ConfigFault(text, f"Add {flag}, with one entry for each of the model's layers.")
 
 
 def default_conflicts(config: HfConfig, shapes: Mapping[str, Shape], *, is_its_own: bool) -> Iterator[ConfigFault]:

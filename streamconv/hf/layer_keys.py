@@ -13,6 +13,7 @@ from streamconv.hf.config import HfConfig
 from streamconv.hf.config_checks import LAYER_COUNTS, NEVER_BY_LAYER
 from streamconv.hf.derived_keys import value_of
 from streamconv.hf.quirks import Quirk, quirks_of
+from streamconv.support.text import set_flags
 
 _TYPES, _DENSE, _SPARSE_STEP = "layer_types", "mlp_only_layers", "decoder_sparse_step"
 _CYCLES = "attention_types"  # GPT-Neo's: lists of types, each with how often it repeats
@@ -155,7 +156,8 @@ def _with_every_list(config: HfConfig, count: int) -> dict[str, Any]:
             values[key] = derived
         elif not any(values.get(other) is not None for other in _FILLED_IN[key]):
             cause = f"the config lacks {key}, which transformers would fill in from each layer's index"
-            raise LayerRoleError(cause, f"Add --set '{key}=[...]', with one entry for each layer of the source model.")
+            flag = set_flags({key: "[...]"})
+            raise LayerRoleError(cause, f"Add {flag}, with one entry for each layer of the source model.")
     if (
         _DENSE in values and type(step := values.get(_SPARSE_STEP)) is int and step > 1
     ):  # only the list can say any order

@@ -11,7 +11,7 @@ from streamconv.core.rope_spec import ROPE_TYPES, UNSCALED, Rope, position_axis
 from streamconv.core.tensors import Check, Recipe, Stored, copy_of
 from streamconv.layout.read import is_mask, is_rope_table
 from streamconv.model.model import Model
-from streamconv.support.text import as_typed
+from streamconv.support.text import as_typed, drop_flags
 
 _LONGEST_ROW = 1 << 14
 _LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?=\.)")
@@ -42,7 +42,7 @@ def _mask_check(model: Model, mask: Recipe) -> Check:
     described = "a causal mask" + (f" with a sliding window of {window}" if window else "")
     advice = (
         "Pass the trainer's config as --config, or add --from none to write plain tensors. Only if the model's code "
-        f"did not use this mask, add --drop '{with_wildcards(mask.name)}'"
+        f"did not use this mask, add {drop_flags([with_wildcards(mask.name)])}"
     )
     return Check("mask", mask, None, f"does not match the config, which describes {described}", advice, window=window)
 
@@ -54,8 +54,8 @@ def _rope_check(table: Recipe, rope: Rope) -> Check:
         f"size of {rope.head_size}"
     )
     advice = (
-        "If the model is meant to run with the config's RoPE and not the stored table, add --drop "
-        f"'{with_wildcards(table.name)}'"
+        "If the model is meant to run with the config's RoPE and not the stored table, add "
+        f"{drop_flags([with_wildcards(table.name)])}"
     )
     return Check("rope", table, None, cause, advice, rope=rope)
 

@@ -16,7 +16,7 @@ from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
 from streamconv.model.libraries import library_of
 from streamconv.model.model import Model
-from streamconv.support.text import set_flags
+from streamconv.support.text import drop_flags, set_flags
 
 _PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
 # What a trainer keeps beside a model, and the model never calls.
@@ -58,10 +58,10 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
     if extras and lacks:
         return f"If the checkpoint only has other names, {_DRAFT}{plain}"
     if extras and all(_is_apart(name, report) for name in extras):
-        flags = " ".join(dict.fromkeys(f"--drop '{_pattern(name)}'" for name in extras))
+        flags = drop_flags(filter(None, map(_pattern, extras)))
         return f"{model_class} has no module for these tensors. To convert the model without them, add {flags}"
     if extras and all(is_a_counter(name, checkpoint.tensors) for name in extras):
-        flags = " ".join(dict.fromkeys(f"--drop '{with_wildcards(name)}'" for name in extras))
+        flags = drop_flags(map(with_wildcards, extras))
         unused = f"If the model's forward pass does not use them, add {flags}"
         return f"{model_class} does not have these buffers. {unused}"
     if extras:
@@ -109,7 +109,7 @@ def what_would_fit(config: HfConfig, shapes: Mapping[str, Shape], report: Report
         second = clean_fit(config, {name: shape for name, shape in shapes.items() if name in extras})
         first = second and clean_fit(config, {name: shape for name, shape in shapes.items() if name not in extras})
         if first and second and first.prefix and second.prefix:
-            flags = " or ".join(f"--drop '{fit.prefix}*'" for fit in (first, second))
+            flags = " or ".join(drop_flags([f"{fit.prefix}*"]) for fit in (first, second))
             return f"The checkpoint contains two models. To discard one of them, add {flags}"
     heads = [shapes[name] for name in _CLASSIFIERS if name in extras and shapes.get(name) and "id2label" not in config]
     for labels in [{}, *({"num_labels": shape[0]} for shape in heads)] if config.model_class else []:

@@ -35,7 +35,7 @@ from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.credentials import Rigor
 from streamconv.support.privacy import absolute_paths, has_absolute_path, without_secrets
-from streamconv.support.text import MiB, flag_for_each, listed, suggestion
+from streamconv.support.text import MiB, flag_for_each, listed, set_flags, suggestion
 
 # Other JSON files may be vocabularies or data, in which `secret` is only a word.
 _SETTINGS = re.compile(
@@ -290,6 +290,6 @@ def _in_a_file(file: SideFile) -> Iterator[str]:
 
 def _in_a_document(name: str, document: Any) -> Iterator[str]:
     return (
-        f"--set '{name}:{key}=null'" if key else f"{name}: edit this file in the source"
+        set_flags({f"{name}:{key}": None}) if key else f"{name}: edit this file in the source"
         for key in absolute_paths(document)
     )

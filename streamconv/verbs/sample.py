@@ -98,7 +98,7 @@ def _left_to_transformers(pipeline: Pipeline, request: Request, error: Streamcon
         transformers_fallback.require_tokenizer(opened.named, opened.main, request)
     if not transformers_fallback.is_installed():
         cause = f"{error.cause.removesuffix(':')}, so running it needs transformers, from the optional `torch` extra"
-        advice = "In a checkout of streamconv, run `pip install '.[torch]'`."
+        advice = 'In a checkout of streamconv, run `pip install ".[torch]"`.'
         raise ResourceError(error.where, cause, advice, error.details)
     return error
 

@@ -16,8 +16,23 @@ from safetensors.numpy import load_file
 import streamconv
 from streamconv.publishing import disk, refusals, staging
 from streamconv.storage import local, remote
+from streamconv.support import text
 from tests.support.plain import refusal, write
 from tests.support.shards import save_shards
+
+
+@pytest.mark.parametrize(
+    ("system", "drop", "setting"),
+    [
+        ("linux", "--drop 'h.*' --drop 'my head'", """--set 'a=["B"]'"""),
+        ("win32", '--drop h.* --drop "my head"', r"--set a=[\"B\"]"),
+    ],
+)
+def test_advice_is_quoted_for_the_systems_shell(system, drop, setting, monkeypatch):
+    """cmd.exe would pass single quotes on as part of the argument."""
+    monkeypatch.setattr(text, "sys", SimpleNamespace(platform=system))
+    assert text.drop_flags(["h.*", "my head", "h.*"]) == drop
+    assert text.set_flags({"a": ["B"]}) == setting
 
 
 def test_nfs_leaves_no_staging_folder(monkeypatch):

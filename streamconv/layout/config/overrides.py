@@ -8,7 +8,7 @@ from msgspec import UNSET
 from streamconv.errors import ConfigError
 from streamconv.layout.config.value_forms import coerce, in_hf_form
 from streamconv.layout.schema import KeyRule, Layout
-from streamconv.support.text import suggestion
+from streamconv.support.text import set_flags, suggestion
 
 
 def overridden(
@@ -29,7 +29,7 @@ def overridden(
             raise ConfigError("--set", f"{key} is not a key of {of}", advice)
         table = changed.get(key, current.get(key))
         if not isinstance(table, dict):
-            advice = f"Set the whole dict as JSON: --set '{key}={{\"{inner}\": ...}}'"
+            advice = "Set the whole dict as JSON: " + set_flags({key: f'{{"{inner}": ...}}'})
             cause = f"{key} is not a dict in {of}, so one of its entries cannot be set"
             raise ConfigError("--set", cause, advice)
         changed[key] = table | overridden(table, {inner: value}, table, of)

@@ -15,7 +15,7 @@ from streamconv.hf.catalogue import Binding
 from streamconv.hf.config import HfConfig
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.model import Model
-from streamconv.support.text import set_arguments, set_flags
+from streamconv.support.text import drop_flags, set_arguments, set_flags
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 
 HEAD_KEYS = ("architectures", "id2label", "label2id", "num_labels", "problem_type")
@@ -62,7 +62,7 @@ def advice_on_head(base: LoraBase, adapter: Adapter, unplaced: list[str]) -> Adv
             return _as_class(f"The adapter includes a different head. If it was trained as {model_class}", model_class)
     if any(map(base.name_of, names)):
         return None
-    flags = " ".join(dict.fromkeys(f"--drop '{name.rpartition('.')[0] or name}*'" for name in names))
+    flags = drop_flags(f"{name.rpartition('.')[0] or name}*" for name in names)
     return Advice(f"If SRC is the right base model, and you want the result without the adapter's head, add {flags}")
 
 
