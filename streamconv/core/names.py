@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import cached_property
 from itertools import product
+from typing import TypeVar
 
 from msgspec import Struct
 
 Indices = Mapping[str, int | str]
+_T = TypeVar("_T", int, str)
 LAYER = "i"
 MTP = "m"  # the index of a multi-token prediction layer. It stands for the layer that many after the last ordinary one
 IN_A_STACK = re.compile(r"(?P<stack>(?:[^.]+\.)+?)(?P<layer>[0-9]{1,9})(?P<rest>\..+)")  # split at its first number
 
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+PLACEHOLDERS = re.compile(r"\{(\w+|[ijk] ?\+ ?[0-9]{1,9})\}")
 _NUMBER = "[0-9]{1,9}(?![0-9])"  # all of the digits, so that matching never has to try fewer
 _DIGITS = re.compile("[0-9]+")
 _FIRST_INDEX = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])")
@@ -27,7 +29,10 @@ _STAND_IN, _FOLDED_STAND_IN = "\ue000", "\ue001"  # private-use characters, whic
 
 
 class Template(Struct, frozen=True, dict=True):
-    """A name with placeholders. Each stands for a number, except those in `free`, which stand for any text."""
+    """A name with placeholders. Each stands for a number, except those in `free`, which stand for any text.
+
+    `{i+1}` is the index i in a name that numbers from 1.
+    """
 
     text: str
     free: frozenset[str] = frozenset()
@@ -38,11 +43,17 @@ class Template(Struct, frozen=True, dict=True):
     @cached_property
     def _pieces(self) -> list[str]:
         """Literal text and placeholders, in turn."""
-        return _PLACEHOLDER.split(self.text)
+        return PLACEHOLDERS.split(self.text)
 
     @cached_property
     def indices(self) -> tuple[str, ...]:
-        return tuple(self._pieces[1::2])
+        return tuple(piece.partition("+")[0].strip() for piece in self._pieces[1::2])
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """The number from which the name counts, for each index that has a `+`."""
+        terms = (piece.partition("+") for piece in self._pieces[1::2])
+        return {index.strip(): int(offset) for index, _, offset in terms if offset}
 
     @cached_property
     def skeleton(self) -> str:
@@ -84,17 +95,28 @@ class Template(Struct, frozen=True, dict=True):
         return "".join(pieces)
 
     def format(self, indices: Indices) -> str:
+        if self.offsets:
+            numbers = (index for index in self.offsets if indices[index] != _STAND_IN)
+            indices = {**indices, **{index: int(indices[index]) + self.offsets[index] for index in numbers}}
         return self._percent_form % indices
 
     def match(self, name: str) -> dict[str, str] | None:
         """What each placeholder stands for in `name`, as it is spelled there."""
         found = self._whole.fullmatch(name)
-        return {index: found[f"p{n}"] for n, index in enumerate(self.indices)} if found else None
+        return self._from_zero({index: found[f"p{n}"] for n, index in enumerate(self.indices)}, str) if found else None
 
     def numbers_in(self, name: str) -> dict[str, int] | None:
         """The numbers with which it gives exactly this name. So none of them may have a leading zero."""
         found = self._exact.fullmatch(name)
-        return dict(zip(self.indices, map(int, found.groups()), strict=True)) if found else None
+        return self._from_zero(dict(zip(self.indices, map(int, found.groups()), strict=True)), int) if found else None
+
+    def _from_zero(self, values: dict[str, _T], convert: Callable[[int], _T]) -> dict[str, _T] | None:
+        """Subtract the offsets from the numbers in a name. Return None if a number is below its offset."""
+        for index, offset in self.offsets.items():
+            if int(values[index]) < offset:
+                return None
+            values[index] = convert(int(values[index]) - offset)
+        return values
 
     def covers(self, name: str) -> bool:
         """Whether it matches as a pattern, in which `*`, `?` and `[...]` mean what they do in a shell."""

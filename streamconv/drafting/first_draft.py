@@ -9,7 +9,7 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.core.names import Template
 from streamconv.core.tensors import shapes_of
 from streamconv.drafting.config_values import guessed_values, open_head_sizes, values_to_state
-from streamconv.drafting.kinds import TensorKind, first_layer, first_of
+from streamconv.drafting.kinds import TensorKind, first_of, unnumberable_layer
 from streamconv.drafting.pairing import Pairing, best_pairing
 from streamconv.drafting.proposal import Proposal
 from streamconv.drafting.rope_table import RopeTable, are_its_cosines, find_rope_table
@@ -90,8 +90,8 @@ def _required(source: Source, pairing: Pairing | None) -> Pairing:
         return pairing
     cause, details = "the tensors do not make a model of any architecture that can be drafted", []
     advice = f"{_LEAVE_OUT} The supported architectures are {', '.join(ARCHITECTURES)}."
-    if first := first_layer(shapes_of(source.tensors)):
-        cause = f"the layers' names begin at {first}, but a layout needs them numbered 0, 1, 2 and so on"
+    if first := unnumberable_layer(shapes_of(source.tensors)):
+        cause = f"the layers' numbers, from {first} on, have gaps or leading zeros, which a layout cannot express"
         advice = (
             f'Renumber them first: convert with a layout that has a rule such as "{first}.{{rest}}" = '
             '"layers.0.{rest}" for each layer. Then draft from that result.'

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from streamconv.core.config import Basis
+from streamconv.core.names import LAYER
 from streamconv.drafting.proposal import Guess
 from streamconv.drafting.settle import DraftedModel, Findings
 from streamconv.drafting.vocabulary import VOCABULARY
@@ -45,6 +46,10 @@ def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
     if model_type not in (None, architecture.name) and catalogue.has_model_type(model_type):
         comment += f" The config says that this is a {model_type} model, which probably computes something else."
     yield Guess("the architecture", "", comment)
+    if rule := next((rule for rule in proposal.rules if rule.stored.offsets), None):
+        first = rule.stored.offsets[LAYER]
+        comment = f"The layers are taken to be numbered from {first}. Check that the checkpoint lacks no earlier layer."
+        yield Guess("the first layer", rule.stored.text, comment)
     if proposal.unmapped:
         names = [name.text for name in (*proposal.dropped, *proposal.unmapped)]
         comment = (

@@ -11,7 +11,8 @@ from streamconv.core.tensors import Tensor
 from streamconv.core.views import Shape
 
 _NUMBER = re.compile(r"(?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9])")
-_Lists = dict[str, dict[int, dict[str, Shape]]]  # the text before a number, the number, and the text after it
+_Items = dict[int, dict[str, Shape]]  # by a number in the names, and then by the text after it
+_Lists = dict[str, _Items]  # by the text before that number
 
 
 class TensorKind(NamedTuple):
@@ -28,24 +29,26 @@ def groupings(shapes: Mapping[str, Shape]) -> Iterator[list[TensorKind]]:
     if list(shapes) == sorted(shapes):  # as safetensors sorts them, which puts `w10` before `w2`
         shapes = {name: shapes[name] for name in sorted(shapes, key=lambda name: _NUMBER.sub(_padded, name))}
     lists = _lists(shapes)
-    if prefixes := _lists_of_layers(lists):
-        yield _by_name(shapes, prefixes)
+    from_zero = {prefix: items for prefix, items in lists.items() if 0 in items}  # unlike `norm1` and `norm2`
+    for prefixes in filter(None, dict.fromkeys(tuple(_lists_of_layers(each)) for each in (from_zero, lists))):
+        yield _by_name(shapes, {prefix: lists[prefix] for prefix in prefixes})
     # Only a stack of layers makes a tensor of three axes out of a matrix.
     for count in {shape[0] for shape in shapes.values() if len(shape) > 2}:
         if sum(shape[:1] == (count,) for shape in shapes.values()) * 2 > len(shapes):
             yield [_in_a_stack(name, shape, count) for name, shape in shapes.items()]
 
 
-def first_layer(shapes: Mapping[str, Shape]) -> str | None:
-    """Return how the first layer's names begin, such as `blocks.1`, if no rule could number the layers so."""
+def unnumberable_layer(shapes: Mapping[str, Shape]) -> str | None:
+    """Return how the first layer's names begin, such as `blocks.00`, if the numbers have gaps or leading zeros."""
     numbered: dict[str, set[str]] = defaultdict(set)
     for name in shapes:
         if found := re.search("[0-9]{1,9}", name):
             numbered[name[: found.start()]].add(found[0])
     prefix = max(numbered, key=lambda prefix: len(numbered[prefix]), default=None)
-    if prefix is None or len(numbered[prefix]) < 2 or numbered[prefix] == set(map(str, range(len(numbered[prefix])))):
+    if prefix is None or len(numbered[prefix]) < 2:
         return None
-    return prefix + min(numbered[prefix], key=int)
+    has_leading_zeros = not all(map(_NUMBER.fullmatch, numbered[prefix]))
+    return prefix + min(numbered[prefix], key=int) if has_leading_zeros or prefix not in _lists(shapes) else None
 
 
 def first_of(stored: Template, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -58,12 +61,21 @@ def _padded(number: re.Match[str]) -> str:
 
 
 def _lists(shapes: Mapping[str, Shape]) -> _Lists:
-    """Return every place in the names at which the numbers count from zero without a gap."""
+    """Return every place in the names at which the numbers count without a gap, with the items that are alike."""
     lists: _Lists = defaultdict(lambda: defaultdict(dict))
     for name, shape in shapes.items():
         for found in _NUMBER.finditer(name):
             lists[name[: found.start()]][int(found[0])][name[found.end() :]] = shape
-    return {prefix: items for prefix, items in lists.items() if max(items) == len(items) - 1}
+    lists = {prefix: _like_the_largest(items) for prefix, items in lists.items()}
+    return {prefix: items for prefix, items in lists.items() if max(items) - min(items) == len(items) - 1}
+
+
+def _like_the_largest(items: _Items) -> _Items:
+    """Leave out what an `nn.Sequential` has before and after its layers, such as the embedding and the head."""
+    largest = max(items.values(), key=len)
+    alike = [number for number, item in items.items() if not item.items().isdisjoint(largest.items())]
+    first, last = min(alike), max(alike)
+    return {number: item for number, item in items.items() if first <= number <= last}
 
 
 def _lists_of_layers(lists: _Lists) -> list[str]:
@@ -97,14 +109,18 @@ def _split(name: str, prefixes: Iterable[str]) -> tuple[str, int, str] | None:
     return None
 
 
-def _by_name(shapes: Mapping[str, Shape], prefixes: list[str]) -> list[TensorKind]:
+def _by_name(shapes: Mapping[str, Shape], lists: _Lists) -> list[TensorKind]:
     layers: dict[str, set[int]] = {}
     kinds: dict[str, Shape] = {}
+    firsts = {prefix: min(items) for prefix, items in lists.items()}
     for name, shape in shapes.items():
-        parts = _split(name, prefixes)
-        text = f"{parts[0]}{{{LAYER}}}{parts[2]}" if parts else name
+        text, own = name, []
+        if (parts := _split(name, lists)) and parts[1] in lists[parts[0]]:
+            prefix, number, rest = parts
+            index = f"{LAYER}+{firsts[prefix]}" if firsts[prefix] else LAYER
+            text, own = f"{prefix}{{{index}}}{rest}", [number - firsts[prefix]]
         kinds.setdefault(text, shape)
-        layers.setdefault(text, set()).update([parts[1]] if parts else [])
+        layers.setdefault(text, set()).update(own)
     of_experts = _outermost(_lists_of_experts({text: kinds[text] for text in kinds if layers[text]}))
     found: dict[Template, TensorKind] = {}
     for text, shape in kinds.items():
@@ -117,8 +133,9 @@ def _by_name(shapes: Mapping[str, Shape], prefixes: list[str]) -> list[TensorKin
 def _lists_of_experts(shapes: Mapping[str, Shape]) -> Iterator[str]:
     """Yield the lists whose items are alike and have a matrix each way. An `nn.Sequential`'s items are not alike."""
     for prefix, items in _lists(shapes).items():
-        matrices = [shape for shape in items[0].values() if len(shape) > 1]
-        are_alike = len(items) > 1 and all(item == items[0] for item in items.values())
+        first = items.get(0, {})
+        matrices = [shape for shape in first.values() if len(shape) > 1]
+        are_alike = len(items) > 1 and all(item == first for item in items.values())
         if are_alike and (len(matrices) > 1 or "expert" in prefix.lower()):
             yield prefix
 

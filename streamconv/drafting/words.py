@@ -6,11 +6,12 @@ from functools import lru_cache
 from operator import ne
 
 from streamconv.architectures.base import Architecture, Role
-from streamconv.core.names import Template
+from streamconv.core.names import PLACEHOLDERS, Template
 from streamconv.layout.schema import RulePiece, TensorRule
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _TOKEN = re.compile(r"[A-Za-z]+|[0-9]+")
+_BLOCKS_LETTER = re.compile(r"^[A-Za-z](?=\W?#.)")  # the `b` of `b.{i}.fc` is for block, and not for bias
 _LETTERS = re.compile(r"(?:w|b|to)?([qkv]{1,3})(?:w|b|n|proj|norm)?")  # as in `wq` and `qkv`
 # Each meaning, and the words that have it. A word that has none stands for itself, as `sinks` does.
 _MEANINGS = {
@@ -52,8 +53,8 @@ _FOR_ITS_ORDER, _FOR_ITS_MODULE, _FOR_NO_BIAS = 0.5, 2.0, 5.0  # against 1 for e
 def meanings(name: str) -> tuple[str, ...]:
     """Return the meanings of a name's words, in order: (attention, q, k, v, weight) for `attn.Wqkv.weight`."""
     found: list[str] = []
-    name = re.sub(r"^[A-Za-z](?=\W?\{\w+\}.)", "", name)  # the `b` of `b.{i}.fc` is for block, and not for bias
-    for word in map(str.lower, _WORD.findall(re.sub(r"\{\w+\}", ".", name))):
+    name = _BLOCKS_LETTER.sub("", PLACEHOLDERS.sub("#", name))
+    for word in map(str.lower, _WORD.findall(name)):
         letters = _LETTERS.fullmatch(word)
         known = [meaning for meaning, pattern in _MEANINGS.items() if re.fullmatch(pattern, word)]
         found += [*(letters[1] if letters else ""), *known] or [word]

@@ -13,7 +13,7 @@ import streamconv
 from tests.drafting.disguise import rearranged_llama, renamed
 from tests.support import frontier, stacked
 from tests.support.models import HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH, LinearGpt2, angles, meta_logits, meta_state
-from tests.support.outputs import assert_logits, logits, tensors
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import command, document, refusal, write
 from tests.support.sampling import blocks_of, letters_tokenizer, save_reference
 from tests.support.sources import hf_model
@@ -85,6 +85,40 @@ def test_a_reference_settles_any_arrangement(seed):
     torch.save(rearranged_llama(model.state_dict(), HEADS, KV_HEADS, traits=traits, **orders), "model.pt")
     assert drafted(reference="reference.pt", set={"num_attention_heads": HEADS}).matches_reference
     assert_converts_to(model)
+
+
+@pytest.mark.parametrize("wrapper", ["", "net."])
+@pytest.mark.parametrize(("layers", "first"), [(3, 1), (3, 2), (11, 1)])
+def test_an_nn_sequential_numbers_the_embedding_and_the_head_with_the_layers(wrapper, layers, first):
+    model = llama(num_hidden_layers=layers)
+    modules = [model.model.embed_tokens, *[torch.nn.Dropout()] * (first - 1), *model.model.layers, model.model.norm]
+    state = torch.nn.Sequential(*modules, model.lm_head).state_dict(prefix=wrapper)
+    torch.save(state, "model.pt")
+    assert "the first layer" in drafted(set=SETTINGS).guesses
+    assert_converts_to(model)
+    streamconv.convert("out", "back", to="mine.toml")
+    assert_same_bits(tensors("back"), state)
+
+
+@pytest.mark.parametrize(("architecture", "config"), [("gpt2", {}), ("mixtral", {"num_local_experts": 4})])
+def test_layers_may_be_numbered_from_one(architecture, config):
+    model = hf_model(architecture, **config)
+    state = renamed(model.state_dict())
+    torch.save({re.sub(r"units.(\d)", lambda n: f"block{int(n[1]) + 1}", k): t for k, t in state.items()}, "model.pt")
+    draft = drafted(reference=save_reference(model, blocks_of(model), IDS))
+    assert draft.matches_reference and "the first layer" not in draft.guesses
+    assert_converts_to(model)
+
+
+def test_a_layer_before_the_first_is_refused():
+    state = renamed(llama().state_dict())
+    torch.save(
+        {name.replace("units.1", "units.2").replace("units.0", "units.1"): t for name, t in state.items()}, "1.pt"
+    )
+    drafted("1.pt", set=SETTINGS)
+    torch.save(state, "0.pt")
+    with refusal(streamconv.MismatchError, "unexpected", "units.0"):
+        streamconv.convert("0.pt", "out", from_="mine.toml")
 
 
 def test_names_that_say_nothing_are_settled_too():
@@ -285,7 +319,8 @@ def test_a_name_stays_text():
     ("edit", "names"),
     [
         (lambda name: None if ".n2." in name else name, ["missing", "layernorm"]),
-        (lambda name: name.replace("units.1", "units.2").replace("units.0", "units.1"), ["units.1"]),
+        (lambda name: name.replace("units.1", "units.2"), ["units.0"]),
+        (lambda name: name.replace("units.", "units.0"), ["units.00"]),
         (lambda name: None if "units" in name else name, ["--keep"]),
     ],
 )

@@ -86,3 +86,15 @@ def test_an_architecture_gives_the_sizes():
     write("mine.toml", 'architecture = "llama"\n[tensors]\na = { name = "model.norm.weight", axis = 1 }')
     with refusal(streamconv.LayoutError, "axis"):
         streamconv.plan("model.safetensors", from_="mine.toml")
+
+
+@pytest.mark.parametrize("number", ["{i+1}", "{i + 1}"])
+def test_an_offset_renumbers_in_both_directions(number):
+    stored = {f"net.{n}.w": torch.randn(2) for n in (0, 1, 2, 10)}
+    save_file(stored, "model.safetensors")
+    write("mine.toml", f'[tensors]\n"net.{number}.{{rest}}" = "layers.{{i}}.{{rest}}"')
+    streamconv.convert("model.safetensors", "out", from_="mine.toml")
+    names = ("net.0.w", "layers.0.w", "layers.1.w", "layers.9.w")
+    assert_same_bits(tensors(), dict(zip(names, stored.values(), strict=True)))
+    streamconv.convert("out", "back", to="mine.toml")
+    assert_same_bits(tensors("back"), stored)
