@@ -61,9 +61,11 @@ def _check_indices(layout: Layout, rule: TensorRule, family: list[Architecture])
     if not known.keys() >= set(own) or has_repeats or any(sorted(other.indices) != own for other in others):
         allowed = " and ".join(f"{{{index}}}" for index in known)
         cause = f"may use only the placeholders {allowed}, and each must appear once on both sides or not at all"
-        raise layout.error(
-            rule, cause, 'If an index is an axis of the stored tensor, list it in `stack`, as in stack = ["i"].'
+        advice = (
+            'If an index is an axis of the stored tensor, list it in `stack`, as in stack = ["i"]. If your layers are '
+            "numbered from 1, write {i+1} on the left and {i} on the right."
         )
+        raise layout.error(rule, cause, advice)
 
 
 def _check_copy(layout: Layout, rule: TensorRule) -> None:
