@@ -42,6 +42,7 @@ Activation = Literal[
 ]
 _SAME_ACTIVATION = {
     "gelu_pytorch_tanh": "gelu_new",
+    "gelu_tanh": "gelu_new",
     "gelu_fast": "gelu_new",
     "gelu_python": "gelu",
     "swish": "silu",

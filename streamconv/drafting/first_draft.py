@@ -6,10 +6,11 @@ from itertools import islice
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.moe import EXPERT
 from streamconv.core.names import Template
 from streamconv.core.tensors import shapes_of
 from streamconv.drafting.config_values import guessed_values, open_head_sizes, values_to_state
-from streamconv.drafting.kinds import TensorKind, first_of, unnumberable_layer
+from streamconv.drafting.kinds import TensorKind, first_of, module_for_each_head, unnumberable_layer
 from streamconv.drafting.pairing import Pairing, best_pairing
 from streamconv.drafting.proposal import Proposal
 from streamconv.drafting.rope_table import RopeTable, are_its_cosines, find_rope_table
@@ -27,13 +28,17 @@ _LEAVE_OUT = "Use --drop PATTERN or --keep PATTERN to leave out tensors that the
 _MOST_UNEXPECTED = 4  # kinds of tensor, with which an architecture is still worth naming as the nearest
 
 
-def first_draft(pipeline: Pipeline) -> Proposal:
-    """Return a proposal that fits the source's names, shapes and configs, or raise if there is none."""
+def first_draft(pipeline: Pipeline, logits: int | None) -> Proposal:
+    """Return a proposal that fits the source's names, shapes and configs, or raise if there is none.
+
+    `logits` is how many the reference has for each token.
+    """
     source = pipeline.source
     source.refuse_if_quantized()
     # A RoPE table of a usual name needs no rule, since converting checks it against the config.
     tables = {name: Template(name) for name, tensor in source.tensors.items() if is_rope_table(name, tensor)}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in tables}
+    _refuse_a_module_for_each_head(source)
     pairing = _required(source, best_pairing(shapes_of(tensors), source.configs.model_type))
     masks = [kind.stored for kind in pairing.left_over if _may_be_a_mask(kind, pairing)]
     others = [kind.stored for kind in pairing.left_over if kind.stored not in masks]
@@ -48,7 +53,7 @@ def first_draft(pipeline: Pipeline) -> Proposal:
     )
     candidates = [*islice(tables.values(), 2), *others] if "rope_theta" in pairing.architecture.fields else []
     table = find_rope_table(candidates, source.tensors, open_head_sizes(pairing))
-    proposal, model = _with_values(pipeline, proposal, pairing, table)
+    proposal, model = _with_values(pipeline, proposal, pairing, table, logits)
     if table and (model.config["rope_theta"], model.config.get("head_dim")) == (table.theta, table.head_size):
         known = [name for name in unmapped if name == table.stored or are_its_cosines(table, name, source.tensors)]
         unmapped = [name for name in unmapped if name not in known]
@@ -57,12 +62,12 @@ def first_draft(pipeline: Pipeline) -> Proposal:
 
 
 def _with_values(
-    pipeline: Pipeline, proposal: Proposal, pairing: Pairing, table: RopeTable | None
+    pipeline: Pipeline, proposal: Proposal, pairing: Pairing, table: RopeTable | None, logits: int | None
 ) -> tuple[Proposal, Model]:
     """Return the proposal with the first guesses that the source's configs allow, and the model that it gives."""
     sections = sections_of(pipeline.source.configs.for_layout(proposal.layout())[0])
     stated = {str(key): value for section in sections for key, value in section.values.items()}
-    proposal = with_stated_vocabulary(proposal, pairing.sizes[VOCABULARY], stated | pipeline.options.set)
+    proposal = with_stated_vocabulary(proposal, pairing.sizes[VOCABULARY], pipeline.options.set, stated, logits)
     errors = []
     for guesses in guessed_values(pairing, stated, table):
         try:
@@ -82,6 +87,18 @@ def _may_be_a_mask(kind: TensorKind, pairing: Pairing) -> bool:
     shape, width = kind.shape, pairing.sizes[pairing.architecture.width_key]
     is_square = len(shape) > 1 and shape[-1] == shape[-2] > 1 and set(shape[:-2]) <= {1}
     return is_square and not kind.is_stacked and (len(shape) > 2 or shape[-1] != width or "mask" in kind.stored.text)
+
+
+def _refuse_a_module_for_each_head(source: Source) -> None:
+    if heads := module_for_each_head(shapes_of(source.tensors)):
+        name, count = heads
+        first, joined = (name.text.replace(f"{{{EXPERT}}}", head) for head in ("0", "all"))
+        cause = f"attention has a module for each of its {count} heads, and a draft cannot join those"
+        advice = (
+            f'Join them first: convert with a layout that has a rule such as `"{first}" = {{ name = "{joined}", part = '
+            f"[1, {count}] }}` for each head's query, key and value. Then draft from that result."
+        )
+        raise LayoutError(source.where, cause, advice)
 
 
 def _required(source: Source, pairing: Pairing | None) -> Pairing:

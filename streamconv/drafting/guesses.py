@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import Basis
 from streamconv.core.names import LAYER
-from streamconv.drafting.proposal import Guess
+from streamconv.drafting.proposal import TOKENIZER, Guess
 from streamconv.drafting.settle import DraftedModel, Findings
 from streamconv.drafting.vocabulary import VOCABULARY
 from streamconv.errors import LayoutError
@@ -70,6 +70,10 @@ def _of_values(found: Findings, by_topic: dict[str, list[CandidateFix]]) -> Iter
         comment = f"{key} is taken from `{value.origin}`." if value.origin else f"No config gives {key}."
         if is_the_context:
             comment += " It should be the longest sequence that the model was trained on."
+        elif value.origin == TOKENIZER:
+            comment = (
+                "The embedding's rows beyond the tokenizer's make the model worse, so they are cut off as padding."
+            )
         elif key == VOCABULARY:
             comment = f"The embedding has more rows than the config's {key}, and the rest are cut off as padding."
         elif others:

@@ -11,6 +11,7 @@ from streamconv.core.tensors import Tensor
 from streamconv.core.views import Shape
 
 _NUMBER = re.compile(r"(?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9])")
+_OF_A_HEAD = re.compile(rf"(?i)heads?[._/]?\{{{EXPERT}\}}.*(weight|kernel|w)$")
 _Items = dict[int, dict[str, Shape]]  # by a number in the names, and then by the text after it
 _Lists = dict[str, _Items]  # by the text before that number
 
@@ -49,6 +50,14 @@ def unnumberable_layer(shapes: Mapping[str, Shape]) -> str | None:
         return None
     has_leading_zeros = not all(map(_NUMBER.fullmatch, numbered[prefix]))
     return prefix + min(numbered[prefix], key=int) if has_leading_zeros or prefix not in _lists(shapes) else None
+
+
+def module_for_each_head(shapes: Mapping[str, Shape]) -> tuple[Template, int] | None:
+    """Return a kind such as `blocks.{i}.heads.{e}.key.weight`, where the heads look like experts, and their number."""
+    for kind in next(groupings(shapes), []):
+        if _OF_A_HEAD.search(kind.stored.text):
+            return kind.stored, sum(kind.stored.numbers_in(name) is not None for name in shapes) // len(kind.layers)
+    return None
 
 
 def first_of(stored: Template, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -13,6 +13,7 @@ from streamconv.layout.schema import GUESS, Layout, TensorRule
 from streamconv.layout.toml_format import as_toml, line_of
 from streamconv.support.text import printable
 
+ROWS, REFERENCE, TOKENIZER = "the embedding's rows", "the reference", "the tokenizer"  # origins of values
 _WIDTH = 118
 
 
@@ -60,10 +61,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
         yield from ("", "[config]")
         for key, value in self.values.items():
             yield from self._guesses_about(key)
-            origin = {Basis.SET: "  # from --set", Basis.READ: "  # from the checkpoint or a config"}.get(
-                value.basis, ""
-            )
-            yield f"{key} = {as_toml({'default': value.value})}{origin}"
+            yield f"{key} = {as_toml({'default': value.value})}{_origin(value)}"
         yield from ("", "[tensors]")
         for rule in self.rules:
             yield from self._guesses_about(rule.stored.text)
@@ -77,6 +75,12 @@ class Proposal(Struct, frozen=True, kw_only=True):
             if guess.about == name:
                 yield from _comment(f"{GUESS} {guess.comment}")
                 yield from (f"#   {line}" for line in guess.instead)
+
+
+def _origin(value: Value) -> str:
+    """Return the comment that says where a known value is from. Any other origin may be a path."""
+    read = value.origin if value.origin in (ROWS, REFERENCE) else "the checkpoint or a config"
+    return {Basis.SET: "  # from --set", Basis.READ: f"  # from {read}"}.get(value.basis, "")
 
 
 def _comment(text: str) -> list[str]:

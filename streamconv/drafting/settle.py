@@ -1,7 +1,9 @@
 """Settle what no shape shows by running the model, with the search of `sample --diagnose`, and list what stays open."""
 
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import combinations
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,13 +13,15 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import TIED, Basis, Value
 from streamconv.core.names import Template
 from streamconv.drafting.kinds import first_of
-from streamconv.drafting.proposal import Proposal
+from streamconv.drafting.proposal import TOKENIZER, Proposal
+from streamconv.drafting.vocabulary import VOCABULARY, padded, unpadded
 from streamconv.drafting.words import evidence_of_names, weight_of
+from streamconv.errors import DataError
 from streamconv.inference import numpy_backend
 from streamconv.inference.diagnose.candidates import CandidateFix, edited, settings_of
 from streamconv.inference.diagnose.fix_search import Diagnosis
 from streamconv.inference.loaded_model import LoadedModel
-from streamconv.inference.reference import Agreement
+from streamconv.inference.reference import Agreement, logit_count
 from streamconv.inference.sampling import Request
 from streamconv.layout.schema import TensorRule
 from streamconv.memory.process import return_freed_memory
@@ -44,6 +48,12 @@ class DraftedModel(LoadedModel):
         values = {key: each for key, each in values.items() if each.value is not None}
         proposal = replace(proposal, rules=self.rules_after(changes), values=values)
         return DraftedModel(self._pipeline, proposal, with_tokenizer=False)
+
+    def with_proposal(self, proposal: Proposal) -> "DraftedModel":
+        """Return another proposal's model, with the tokenizer of this one."""
+        other = DraftedModel(self._pipeline, proposal, with_tokenizer=False)
+        other.tokenizer = self.tokenizer
+        return other
 
     def changes(self, *, with_fine: bool) -> list[CandidateFix]:
         """The usual alternatives, but none to a value that a config gives; and other pairings of the same tensors."""
@@ -103,7 +113,31 @@ class Findings(NamedTuple):
 
 
 def settled(subject: DraftedModel, request: Request, reference: Checkpoint | None) -> Findings:
-    """Search for the changes under which the model is best, by the reference if there is one."""
+    """Search for the changes under which the model is best, by the reference if there is one.
+
+    Rows beyond the tokenizer's may be untrained padding, whose logits would hide every other gain. So the search runs
+    without them. They may also be added tokens, so they are put back unless that makes the model worse.
+    """
+    rows, tokens = subject.model.config[VOCABULARY], subject.tokenizer and subject.tokenizer.size
+    is_open = tokens and not reference and subject.model.config.basis(VOCABULARY) is Basis.DERIVED
+    cut = padded(subject.proposal, rows, Value(tokens, TOKENIZER, Basis.ASSUMED)) if is_open else subject.proposal
+    if cut is subject.proposal:
+        return _searched(subject, request, reference)
+    found = _searched(subject.with_proposal(cut), request, reference)
+    best = found.subject.proposal
+    whole = subject.with_proposal(unpadded(best))
+    is_padding = _perplexity(subject.with_proposal(best), request) < _WORTH_TAKING * _perplexity(whole, request)
+    return found if is_padding else found._replace(subject=whole)
+
+
+def _perplexity(subject: DraftedModel, request: Request) -> float:
+    return_freed_memory()
+    with suppress(DataError):  # rows that were never initialised may hold NaN
+        return numpy_backend.sample(subject, request, None).perplexity or inf
+    return inf
+
+
+def _searched(subject: DraftedModel, request: Request, reference: Checkpoint | None) -> Findings:
     diagnosis = numpy_backend.sample(subject, replace(request, diagnose=True), reference).diagnosis
     assert diagnosis is not None
     return_freed_memory()
@@ -127,6 +161,11 @@ def _by_reference(subject: DraftedModel, request: Request, reference: Checkpoint
         outcome = (
             f"The model does NOT match the reference: the relative error is {found.errors[stage]:.2g} at {stage}, "
             "where it first differs. Your code may compute something that this architecture does not."
+        )
+    if (logits := logit_count(reference)) and logits < subject.network.vocabulary:
+        outcome += (
+            f" The model has more logits than the reference. If those are padding, draft and convert with --set "
+            f"{VOCABULARY}={logits}."
         )
     return Findings(subject, outcome, agreement=found)
 

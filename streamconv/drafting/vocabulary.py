@@ -1,4 +1,4 @@
-"""What a few rows of the embedding and the head show: padding, and whether the head is a copy of the embedding."""
+"""Find the embedding's padding, and whether the head is a copy of the embedding."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
+from streamconv.core.compact import without
 from streamconv.core.config import TIED, Basis, Value
 from streamconv.core.tensors import Recipe
-from streamconv.drafting.proposal import Proposal
+from streamconv.drafting.proposal import REFERENCE, ROWS, Proposal
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.model.model import Model
 
@@ -18,10 +19,16 @@ _MOST_PADDING = 2048  # rows
 _MULTIPLES = (128, 64, 256, 512, 1024, 2048, 32, 16, 8)  # to which trainers pad, the commonest first
 
 
-def with_stated_vocabulary(proposal: Proposal, rows: int, stated: Mapping[str, Any]) -> Proposal:
-    """Return the proposal with padding, if a config gives a vocabulary that a trainer may have padded to these rows."""
-    size = stated.get(VOCABULARY)
-    return _padded(proposal, rows, Value(size, VOCABULARY, Basis.ASSUMED)) if type(size) is int else proposal
+def with_stated_vocabulary(
+    proposal: Proposal, rows: int, overrides: Mapping[str, Any], stated: Mapping[str, Any], logits: int | None
+) -> Proposal:
+    """Return the proposal with padding, if --set, a config or the reference's logits give a smaller vocabulary."""
+    sizes = (
+        Value(overrides.get(VOCABULARY), VOCABULARY, Basis.SET),
+        Value(stated.get(VOCABULARY), VOCABULARY, Basis.ASSUMED),
+        Value(logits, REFERENCE),
+    )
+    return next((padded(proposal, rows, size) for size in sizes if type(size.value) is int), proposal)
 
 
 def with_what_rows_show(proposal: Proposal, model: Model) -> Proposal:
@@ -37,15 +44,16 @@ def with_what_rows_show(proposal: Proposal, model: Model) -> Proposal:
 
     is_a_copy = all(np.array_equal(row(head, number), row(embedding, number)) for number in (0, rows // 3, rows // 2))
     if is_a_copy and HEAD in model.tensors and model.config.basis(TIED) is Basis.DERIVED:
-        proposal = replace(proposal, values=proposal.values | {TIED: Value(True, "the rows")})
+        proposal = replace(proposal, values=proposal.values | {TIED: Value(True, ROWS)})
     if model.config.basis(VOCABULARY) is not Basis.DERIVED:
         return proposal
     last = range(rows - 1, max(0, rows - _MOST_PADDING), -1)
     size = next((number + 1 for number in last if row(embedding, number).any() or row(head, number).any()), rows)
-    return _padded(proposal, rows, Value(size, "the rows"))
+    return padded(proposal, rows, Value(size, ROWS))
 
 
-def _padded(proposal: Proposal, rows: int, size: Value) -> Proposal:
+def padded(proposal: Proposal, rows: int, size: Value) -> Proposal:
+    """Return the proposal with this vocabulary, or unchanged if a trainer would not have padded that to these rows."""
     multiple = next(
         (each for each in (*_MULTIPLES, rows) if size.value < rows == size.value + -size.value % each), None
     )
@@ -54,3 +62,9 @@ def _padded(proposal: Proposal, rows: int, size: Value) -> Proposal:
     names = (proposal.architecture.embedding, HEAD)
     rules = [replace(rule, pad=multiple) if any(map(rule.gives, names)) else rule for rule in proposal.rules]
     return replace(proposal, rules=rules, values=proposal.values | {VOCABULARY: size})
+
+
+def unpadded(proposal: Proposal) -> Proposal:
+    """Return the proposal with every row of the embedding and the head."""
+    rules = [replace(rule, pad=1) for rule in proposal.rules]
+    return replace(proposal, rules=rules, values=without(proposal.values, [VOCABULARY]))

@@ -59,6 +59,12 @@ def token_count(file: Checkpoint) -> int:
     return min(MOST_TOKENS, max(next(shapes, ()), default=0))
 
 
+def logit_count(file: Checkpoint) -> int | None:
+    """Return how many logits the reference has for each token, or None if it has none."""
+    shape = file.tensors[_LOGITS].shape if _LOGITS in file.tensors else ()
+    return shape[-1] if shape else None
+
+
 class Reference:
     """The ids and outputs that the user saved from their own model, validated against our model's sizes."""
 

@@ -45,6 +45,7 @@ class ModelsTokenizer(NamedTuple):
 
     origin: str
     runnable: Runnable
+    size: int | None  # the number of its tokens
     memory: int  # that parsing it takes
     ids: dict[str, Any]  # under config.json's keys
     notes: list[Note]
@@ -79,7 +80,7 @@ def runnable_tokenizer(model: Model, options: Options) -> ModelsTokenizer:
     tokenizer, runnable = choice.tokenizer, _runnable(model, choice.tokenizer)
     ids = {key: [*as_ids(choice.config.get(key))] for key in TOKEN_IDS}
     ids["eos_token_id"] += choice.stops()
-    return ModelsTokenizer(runnable.found.origin, runnable, tokenizer.memory, ids, tokenizer.notes)
+    return ModelsTokenizer(runnable.found.origin, runnable, tokenizer.size, tokenizer.memory, ids, tokenizer.notes)
 
 
 def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:

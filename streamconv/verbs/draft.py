@@ -13,7 +13,7 @@ from streamconv.drafting.guesses import remaining_guesses
 from streamconv.drafting.proposal import Proposal
 from streamconv.drafting.settle import DraftedModel, Findings, settled
 from streamconv.errors import ConfigError, LayoutError
-from streamconv.inference.reference import open_reference
+from streamconv.inference.reference import logit_count, open_reference
 from streamconv.inference.sampling import Request
 from streamconv.memory import guard
 from streamconv.memory.process import peak_rss
@@ -44,7 +44,7 @@ def draft(opened: OpenedSource, options: Options, request: Request, started: flo
     pipeline = Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
     reference = None if request.reference is None else open_reference(request.reference)
     with guard.limit_to(options.max_memory):
-        subject = _loaded(pipeline, first_draft(pipeline), request)
+        subject = _loaded(pipeline, first_draft(pipeline, logit_count(reference) if reference else None), request)
     found = settled(subject, request, reference) if subject.tokenizer or reference else Findings(subject)
     proposal = replace(found.subject.proposal, guesses=remaining_guesses(found), outcome=found.outcome)
     if found.is_proven:  # and so the outputs do not depend on them

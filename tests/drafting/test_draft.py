@@ -227,6 +227,52 @@ def test_padding_is_cut_and_a_copy_of_the_embedding_is_tied(config, fill):
     assert "lm_head.weight" not in tensors()
 
 
+def padded_llama(**saved):
+    """Its code slices the logits, so the padding rows are as they were initialised."""
+    model = llama()
+    state = renamed(model.state_dict())
+    state |= {name: torch.cat([state[name], torch.randn(28, WIDTH)]) for name in ("table.w", "final.w")}
+    torch.save({"model": state, **saved}, "model.pt")
+    return model
+
+
+@pytest.mark.parametrize("options", [{"reference": "reference.pt"}, {"set": SETTINGS | {"vocab_size": VOCAB}}])
+def test_a_reference_or_a_setting_cuts_padding_that_is_not_zero(options):
+    model = padded_llama()
+    assert "vocab_size" not in drafted(**options).guesses
+    assert_converts_to(model)
+
+
+def test_a_config_that_counts_the_padding_is_not_overruled_silently():
+    model, size = padded_llama(config={"vocab_size": VOCAB + 28}), {"vocab_size": VOCAB}
+    assert f"--set vocab_size={VOCAB}" in drafted(reference="reference.pt").outcome
+    assert "--set" not in drafted(reference="reference.pt", set=size).outcome
+    streamconv.convert("model.pt", "out", from_="mine.toml", set=size)
+    assert_logits(model(TOKENS).logits[0].detach())
+
+
+def test_an_unknown_activation_is_refused_with_the_choices():
+    torch.save(renamed(llama().state_dict()), "model.pt")
+    with refusal(streamconv.ConfigError, "hidden_act", "gelu_new", "relu2"):
+        drafted(set={"hidden_act": "squared"})
+
+
+def test_a_module_for_each_head_is_refused_with_a_rule_that_joins_them():
+    model, state = llama(num_key_value_heads=HEADS), {}
+    for name, tensor in model.state_dict().items():
+        heads = enumerate(tensor.chunk(HEADS)) if re.search("[qkv]_proj", name) else ()
+        state |= {name.replace("self_attn", f"sa.heads.{n}"): head.clone() for n, head in heads} or {name: tensor}
+    torch.save(state, "heads.pt")
+    with pytest.raises(streamconv.LayoutError) as caught:
+        drafted("heads.pt")
+    rule = re.search("`(.*)`", caught.value.advice)[1]
+    rules = (rule.replace(".0.", f".{n}.").replace("[1,", f"[{n + 1},") for n in range(HEADS))
+    write("join.toml", "\n".join(["[tensors]", *(each.replace("q_proj", "{kind}") for each in rules)]))
+    streamconv.convert("heads.pt", "joined.safetensors", from_="join.toml")
+    assert drafted("joined.safetensors", reference="reference.pt").matches_reference
+    assert_converts_to(model, "joined.safetensors")
+
+
 def test_a_reference_overrules_names_that_mislead():
     model = llama()
     state = {re.sub("[qo]_proj", lambda old: "qo"[old[0][0] == "q"], name): t for name, t in model.state_dict().items()}

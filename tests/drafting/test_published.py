@@ -40,3 +40,19 @@ def test_gpt2_with_its_keys_first(hub):
     write("mine.toml", streamconv.draft_layout("model.pt", tokenizer=published).text)
     streamconv.convert("model.pt", "out", from_="mine.toml", tokenizer=published)
     assert streamconv.diff("out", published).same
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_rows_beyond_the_tokenizer_are_cut_only_if_they_harm_the_model(hub, is_trained):
+    """A row that the softmax has seen is like a rare token's. An untrained one takes all of GPT-2's probability."""
+    published = hub("openai-community/gpt2")
+    state = tensors(published)
+    rows = state["wte.weight"]
+    state["wte.weight"] = torch.cat([rows, rows[177:184] if is_trained else torch.randn(7, 768) * 0.02])
+    torch.save(renamed(state), "model.pt")
+    draft = streamconv.draft_layout("model.pt", tokenizer=published)
+    assert draft.perplexity < 30
+    assert ("vocab_size" in draft.guesses) != is_trained
+    write("mine.toml", draft.text)
+    streamconv.convert("model.pt", "out", from_="mine.toml", tokenizer=published)
+    assert torch.equal(tensors()["transformer.wte.weight"], state["wte.weight"] if is_trained else rows)

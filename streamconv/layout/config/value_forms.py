@@ -1,11 +1,12 @@
 """Convert one config value: to its field's type, and between a layout's form and Hugging Face's."""
 
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import UNSET
 
 from streamconv.architectures.key_words import as_number
+from streamconv.core.config import SET
 from streamconv.errors import ConfigError
 from streamconv.layout.schema import KeyRule
 from streamconv.support import limits
@@ -48,5 +49,6 @@ def coerce(key: str, value: Any, kind: Any, origin: str) -> Any:
         return msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         shown = f" = {value!r}" if isinstance(value, str | int | float) else ""
-        advice = f"Correct the value, or override it with --set {key}=VALUE"
+        advice = f"The choices are {', '.join(map(str, get_args(kind)))}. " if get_origin(kind) is Literal else ""
+        advice += "Correct it." if origin == SET else f"Correct the value, or override it with --set {key}=VALUE"
         raise ConfigError(origin, f"{key}{shown} is not valid: {error}", advice) from None
