@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.moe import EXPERT
 from streamconv.core.names import Template
-from streamconv.core.tensors import shapes_of
+from streamconv.core.tensors import Tensor, copy_of, shapes_of
 from streamconv.drafting.config_values import guessed_values, open_head_sizes, values_to_state
 from streamconv.drafting.kinds import TensorKind, first_of, module_for_each_head, unnumberable_layer
 from streamconv.drafting.pairing import Pairing, best_pairing
@@ -16,6 +16,7 @@ from streamconv.drafting.proposal import Proposal
 from streamconv.drafting.rope_table import RopeTable, are_its_cosines, find_rope_table
 from streamconv.drafting.vocabulary import VOCABULARY, with_stated_vocabulary, with_what_rows_show
 from streamconv.errors import LayoutError, MismatchError, StreamconvError
+from streamconv.inference.runtime.network import BoxReader
 from streamconv.layout.config.read import sections_of
 from streamconv.layout.read import is_rope_table
 from streamconv.layout.schema import TensorRule
@@ -47,7 +48,7 @@ def first_draft(pipeline: Pipeline, logits: int | None) -> Proposal:
     proposal = Proposal(
         architecture=pairing.architecture,
         rules=_with_zero_biases(pairing),
-        masks=masks,
+        masks={name: _meaning_of_ones(first_of(name, tensors)) for name in masks},
         dropped=[*patterns, *(name for name in others if name not in unmapped)],
         unmapped=unmapped,
     )
@@ -87,6 +88,13 @@ def _may_be_a_mask(kind: TensorKind, pairing: Pairing) -> bool:
     shape, width = kind.shape, pairing.sizes[pairing.architecture.width_key]
     is_square = len(shape) > 1 and shape[-1] == shape[-2] > 1 and set(shape[:-2]) <= {1}
     return is_square and not kind.is_stacked and (len(shape) > 2 or shape[-1] != width or "mask" in kind.stored.text)
+
+
+def _meaning_of_ones(mask: Tensor) -> str:
+    """The first token never sees the last, so that corner shows how the mask marks a hidden position."""
+    *leading, size = mask.shape
+    corner = (*((0, 1) for _ in leading), (size - 1, size))
+    return "hidden" if BoxReader(mmap=False).elements(copy_of("mask", mask), mask.dtype, corner).any() else "seen"
 
 
 def _refuse_a_module_for_each_head(source: Source) -> None:

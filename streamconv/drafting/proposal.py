@@ -32,7 +32,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
     architecture: Architecture
     rules: list[TensorRule]
     values: dict[str, Value] = {}  # that the layout fixes, under Hugging Face's keys
-    masks: list[Template] = []
+    masks: dict[Template, str] = {}  # with the positions that their ones mark: "seen" or "hidden"
     dropped: list[Template] = []
     unmapped: list[Template] = []  # tensors that the architecture has no place for
     guesses: list[Guess] = []
@@ -68,7 +68,8 @@ class Proposal(Struct, frozen=True, kw_only=True):
             yield line_of(rule) + ("  # written as zeros" if rule.optional else "")
         if self.masks:
             yield from ("", "[masks]  # Converting checks that these are causal masks, and drops them.")
-            yield from (f'{as_toml(name.text)} = {{ ones = "seen", optional = true }}' for name in self.masks)
+            for name, ones in self.masks.items():
+                yield f"{as_toml(name.text)} = {as_toml({'ones': ones, 'optional': True})}"
 
     def _guesses_about(self, name: str) -> Iterator[str]:
         for guess in self.guesses:

@@ -89,7 +89,7 @@ def sample(subject: LoadedModel, request: Request, reference_file: Checkpoint | 
         text=request.text,
         reference=found,
         diagnosis=diagnosis,
-        notes=notes + notes_on_score(score, network.vocabulary),
+        notes=notes + notes_on_score(score, network.vocabulary, subject.tokenizer.size if subject.tokenizer else None),
     )
 
 

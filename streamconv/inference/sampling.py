@@ -121,12 +121,20 @@ def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
     return notes
 
 
-def notes_on_score(perplexity: float | None, vocabulary: int) -> list[Note]:
-    """Return a note if the model does worse than one that gives every token the same probability."""
+def notes_on_score(perplexity: float | None, vocabulary: int, tokens: int | None = None) -> list[Note]:
+    """Return a note if the model does worse than one that gives every token the same probability.
+
+    `tokens` is the size of the tokenizer, if that may differ from the model's vocabulary.
+    """
     if perplexity is None or perplexity < vocabulary + 1:
         return []
     worse = f"The perplexity is worse than uniform guessing, which scores {vocabulary:,}"
-    return [Note("sampling", f"{worse}. The model is barely trained, or its tokenizer, config or layout is wrong.")]
+    text = f"{worse}. The model is barely trained, or its tokenizer, config or layout is wrong."
+    if tokens and tokens < vocabulary:
+        text += (
+            f" If its code uses only the tokenizer's {tokens:,} logits, the rest are padding, and need a `pad` rule."
+        )
+    return [Note("sampling", text)]
 
 
 def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:

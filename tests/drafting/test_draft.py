@@ -14,7 +14,7 @@ from tests.drafting.disguise import rearranged_llama, renamed
 from tests.support import frontier, stacked
 from tests.support.models import HEADS, KV_HEADS, TOKENS, VOCAB, WIDTH, LinearGpt2, angles, meta_logits, meta_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import command, document, refusal, write
+from tests.support.plain import command, document, noted, refusal, write
 from tests.support.sampling import blocks_of, letters_tokenizer, save_reference
 from tests.support.sources import hf_model
 
@@ -225,6 +225,25 @@ def test_padding_is_cut_and_a_copy_of_the_embedding_is_tied(config, fill):
     assert ("vocab_size" in drafted(set=SETTINGS).guesses) == bool(fill)
     assert_converts_to(model)
     assert "lm_head.weight" not in tensors()
+
+
+@pytest.mark.parametrize(
+    ("ones", "mask"), [("seen", torch.ones(9, 9).tril()), ("hidden", torch.ones(9, 9).triu(1) > 0)]
+)
+def test_a_mask_is_described_as_it_is_stored(ones, mask):
+    model = llama()
+    torch.save(renamed(model.state_dict()) | {f"units.{n}.causal": mask.clone() for n in range(2)}, "model.pt")
+    assert f'"units.{{i}}.causal" = {{ ones = "{ones}"' in drafted(set=SETTINGS).text
+    assert_converts_to(model)
+
+
+def test_sample_points_to_padding_that_a_layout_keeps():
+    padded_llama()
+    drafted(set=SETTINGS)
+    letters_tokenizer("tokens/tokenizer.json")
+    assert noted(
+        streamconv.sample("model.pt", from_="mine.toml", tokenizer="tokens", tokens=0).notes, "sampling", "pad"
+    )
 
 
 def padded_llama(**saved):
