@@ -62,7 +62,7 @@ _FIELDS = {
         Positive,
         transformers=10000.0,
         computes=True,
-        spellings=(r"(rope|rotary|position)_(emb_|embedding_|freq_)?(theta|base)|theta",),
+        spellings=(r"(rope|rotary|position)_(emb_|embedding_|freq_)?(theta|base)|theta", r"(rope_)?max_wavelength"),
         lookalike=r"(rope|rotary).*(theta|base)$|^theta$",
         alternatives=(1e4, 1e5, 5e5, 1e6),
         fine_alternatives=(1e3, 2e4, 2.5e4, 3e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8),

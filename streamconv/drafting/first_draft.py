@@ -26,6 +26,10 @@ from streamconv.model.source import Source
 from streamconv.transforms.pipeline import Pipeline
 
 _LEAVE_OUT = "Use --drop PATTERN or --keep PATTERN to leave out tensors that the language model does not compute with."
+_RENAME = (
+    "Every layer must have the same names but for its number. If attention and the MLP alternate in one list, or each "
+    "module has its own number, rename them first with a layout that has no `architecture`."
+)
 _MOST_UNEXPECTED = 4  # kinds of tensor, with which an architecture is still worth naming as the nearest
 
 
@@ -114,7 +118,7 @@ def _required(source: Source, pairing: Pairing | None) -> Pairing:
     if pairing and not pairing.missing and len(pairing.left_over) < len(pairing.rules):
         return pairing
     cause, details = "the tensors do not make a model of any architecture that can be drafted", []
-    advice = f"{_LEAVE_OUT} The supported architectures are {', '.join(ARCHITECTURES)}."
+    advice = f"{_LEAVE_OUT} {_RENAME} The supported architectures are {', '.join(ARCHITECTURES)}."
     if first := unnumberable_layer(shapes_of(source.tensors)):
         cause = f"the layers' numbers, from {first} on, have gaps or leading zeros, which a layout cannot express"
         advice = (

@@ -54,7 +54,8 @@ def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
         names = [name.text for name in (*proposal.dropped, *proposal.unmapped)]
         comment = (
             f"{architecture.model_class} has no place for {listed([name.text for name in proposal.unmapped])}, so "
-            "converting refuses the checkpoint. If the model's outputs do not depend on those, use this as `drop`:"
+            "converting refuses the checkpoint. If those are all zero, list them under `zeros`, which is checked. If "
+            "the model's outputs do not depend on them, use this as `drop`:"
         )
         yield Guess("tensors without a rule", "", comment, [f"drop = {as_toml(names)}"])
 

@@ -162,6 +162,14 @@ def test_names_that_tell_leave_no_guess():
     assert_converts_to(model)
 
 
+@pytest.mark.parametrize("key", ["max_wavelength", "rope_max_wavelength"])
+def test_theta_is_read_under_the_name_that_jax_and_keras_give_it(key):
+    model = llama(rope_parameters={"rope_type": "default", "rope_theta": 700.0})
+    torch.save({"model": renamed(model.state_dict()), "config": {key: 700}}, "model.pt")
+    assert "rope_theta" not in drafted(set={"num_attention_heads": HEADS, "rms_norm_eps": 1e-6}).guesses
+    assert_converts_to(model)
+
+
 def test_the_checkpoints_own_config_is_read():
     state = meta_state()
     own = {name.replace("attention.", "sa.").replace("layers", "stack"): t for name, t in state.items()}
