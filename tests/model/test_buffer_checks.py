@@ -51,7 +51,7 @@ def test_a_table_of_another_theta_is_refused_with_the_option_that_fits(name):
 
 def test_a_dropped_table_lets_rope_be_changed_on_purpose():
     meta(state := meta_state())
-    with refusal(DataError, "rope.freqs", "RoPE", "--drop 'rope.freqs'"):
+    with refusal(DataError, "rope.freqs", "RoPE", "--drop rope.freqs"):
         streamconv.convert("checkpoint", "out", set={"rope_theta": 50})
     streamconv.convert("checkpoint", "out", set={"rope_theta": 50}, drop=["rope.freqs"])
     assert_logits(meta_logits(state, theta=50))

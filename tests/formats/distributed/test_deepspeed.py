@@ -169,7 +169,7 @@ def test_a_buffer_that_the_class_lacks_is_refused():
     model.model.register_buffer("tokens_seen", torch.tensor(5))
     model.model.layers[1].register_buffer("calls", torch.ones(1))
     live = save_zero(model, 3)
-    with refusal(MismatchError, "unexpected", "--drop 'model.tokens_seen'", "--drop 'model.layers.*.calls'"):
+    with refusal(MismatchError, "unexpected", "--drop model.tokens_seen", "--drop 'model.layers.*.calls'"):
         converted()
     weights = {name: tensor for name, tensor in untied(live).items() if name.endswith("weight")}
     assert_same_bits(converted(drop=["model.tokens_seen", "model.layers.*.calls"]), weights)
