@@ -85,7 +85,7 @@ class Template(Struct, frozen=True, dict=True):
 
     @cached_property
     def wildcard(self) -> re.Pattern[str]:
-        marked = self.format(dict.fromkeys(self.indices, _STAND_IN))
+        marked = self._percent_form % dict.fromkeys(self.indices, _STAND_IN)
         return re.compile(translate(marked).replace(_STAND_IN, _NUMBER))
 
     @cached_property
@@ -96,8 +96,7 @@ class Template(Struct, frozen=True, dict=True):
 
     def format(self, indices: Indices) -> str:
         if self.offsets:
-            numbers = (index for index in self.offsets if indices[index] != _STAND_IN)
-            indices = {**indices, **{index: int(indices[index]) + self.offsets[index] for index in numbers}}
+            indices = {**indices, **{index: int(indices[index]) + offset for index, offset in self.offsets.items()}}
         return self._percent_form % indices
 
     def match(self, name: str) -> dict[str, str] | None:

@@ -10,7 +10,7 @@ from streamconv.architectures.moe import EXPERT
 from streamconv.core.names import Template
 from streamconv.core.tensors import Tensor, copy_of, shapes_of
 from streamconv.drafting.config_values import guessed_values, open_head_sizes, values_to_state
-from streamconv.drafting.kinds import TensorKind, first_of, module_for_each_head, unnumberable_layer
+from streamconv.drafting.kinds import TensorKind, first_of, groupings, module_for_each_head, unnumberable_layer
 from streamconv.drafting.pairing import Pairing, best_pairing
 from streamconv.drafting.proposal import Proposal
 from streamconv.drafting.rope_table import RopeTable, are_its_cosines, find_rope_table
@@ -19,7 +19,8 @@ from streamconv.errors import LayoutError, MismatchError, StreamconvError
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.layout.config.read import sections_of
 from streamconv.layout.read import is_rope_table
-from streamconv.layout.schema import TensorRule
+from streamconv.layout.schema import RulePiece, TensorRule
+from streamconv.layout.toml_format import line_of
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
 from streamconv.model.source import Source
@@ -43,8 +44,10 @@ def first_draft(pipeline: Pipeline, logits: int | None) -> Proposal:
     # A RoPE table of a usual name needs no rule, since converting checks it against the config.
     tables = {name: Template(name) for name, tensor in source.tensors.items() if is_rope_table(name, tensor)}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in tables}
-    _refuse_a_module_for_each_head(source)
-    pairing = _required(source, best_pairing(shapes_of(tensors), source.configs.model_type))
+    grouped = list(groupings(shapes_of(tensors)))
+    if grouped and (of_a_head := module_for_each_head(grouped[0])):
+        raise _heads_to_join(source, of_a_head)
+    pairing = _required(source, best_pairing(grouped, source.configs.model_type))
     masks = [kind.stored for kind in pairing.left_over if _may_be_a_mask(kind, pairing)]
     others = [kind.stored for kind in pairing.left_over if kind.stored not in masks]
     unmapped = [name for name in others if first_of(name, tensors).dtype.floating]
@@ -101,16 +104,17 @@ def _meaning_of_ones(mask: Tensor) -> str:
     return "hidden" if BoxReader(mmap=False).elements(copy_of("mask", mask), mask.dtype, corner).any() else "seen"
 
 
-def _refuse_a_module_for_each_head(source: Source) -> None:
-    if heads := module_for_each_head(shapes_of(source.tensors)):
-        name, count = heads
-        first, joined = (name.text.replace(f"{{{EXPERT}}}", head) for head in ("0", "all"))
-        cause = f"attention has a module for each of its {count} heads, and a draft cannot join those"
-        advice = (
-            f'Join them first: convert with a layout that has a rule such as `"{first}" = {{ name = "{joined}", part = '
-            f"[1, {count}] }}` for each head's query, key and value. Then draft from that result."
-        )
-        raise LayoutError(source.where, cause, advice)
+def _heads_to_join(source: Source, kind: TensorKind) -> LayoutError:
+    """Return the error for attention that has a module for each head."""
+    count = sum(kind.stored.numbers_in(name) is not None for name in source.tensors) // len(kind.layers)
+    first, joined = (Template(kind.stored.text.replace(f"{{{EXPERT}}}", head)) for head in ("0", "all"))
+    rule = line_of(TensorRule(first, (RulePiece(joined, parts=count),)))
+    cause = f"attention has a module for each of its {count} heads, and a draft cannot join those"
+    advice = (
+        f"Join them first: convert with a layout that has a rule such as `{rule}` for each head's query, key and "
+        "value. Then draft from that result."
+    )
+    return LayoutError(source.where, cause, advice)
 
 
 def _required(source: Source, pairing: Pairing | None) -> Pairing:

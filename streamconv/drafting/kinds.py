@@ -52,12 +52,9 @@ def unnumberable_layer(shapes: Mapping[str, Shape]) -> str | None:
     return prefix + min(numbered[prefix], key=int) if has_leading_zeros or prefix not in _lists(shapes) else None
 
 
-def module_for_each_head(shapes: Mapping[str, Shape]) -> tuple[Template, int] | None:
-    """Return a kind such as `blocks.{i}.heads.{e}.key.weight`, where the heads look like experts, and their number."""
-    for kind in next(groupings(shapes), []):
-        if _OF_A_HEAD.search(kind.stored.text):
-            return kind.stored, sum(kind.stored.numbers_in(name) is not None for name in shapes) // len(kind.layers)
-    return None
+def module_for_each_head(kinds: Iterable[TensorKind]) -> TensorKind | None:
+    """Return a kind such as `blocks.{i}.heads.{e}.key.weight`, in which the heads look like experts."""
+    return next((kind for kind in kinds if _OF_A_HEAD.search(kind.stored.text)), None)
 
 
 def first_of(stored: Template, tensors: Mapping[str, Tensor]) -> Tensor:

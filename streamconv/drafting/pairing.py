@@ -5,7 +5,7 @@ constraints, since every dimension must have one size. Names and order only rank
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from heapq import nlargest
 from itertools import product
@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, UNIT, Architecture, Role, WeightSpec
 from streamconv.core.names import LAYER, Template
-from streamconv.core.views import Shape
-from streamconv.drafting.kinds import TensorKind, groupings
+from streamconv.drafting.kinds import TensorKind
 from streamconv.drafting.words import agreement_of_names, distance_of_modules, in_named_order, weight_of
 from streamconv.layout import registry
 from streamconv.layout.geometry import Terms, stored_terms
@@ -76,14 +75,14 @@ class _State(NamedTuple):
     conditions: Mapping[str, object] = {}  # for each key that weights depend on, its layers or whether it is on
 
 
-def best_pairing(shapes: Mapping[str, Shape], preferred: str | None) -> Pairing | None:
+def best_pairing(groupings: Iterable[list[TensorKind]], preferred: str | None) -> Pairing | None:
     """Return the likeliest pairing with any architecture, or None if the tensors are not arranged in layers.
 
     It has `missing` weights only if every pairing has, and then serves to explain that.
     """
     searches = [
         _Search(architecture, kinds, width, is_in_out)
-        for kinds in groupings(shapes)
+        for kinds in groupings
         if len(kinds) <= _MOST_KINDS and (width := _width(kinds))
         for architecture, is_in_out in product(ARCHITECTURES.values(), (False, True))
     ]

@@ -15,7 +15,6 @@ from streamconv.model import torchtitan
 from streamconv.model.source import Source
 
 MEGATRONS_EMBEDDING = "embedding.word_embeddings.weight"
-_HEADS = "num_attention_heads"
 # Megatron-Core's own names for the modules of attention and of Mamba. Other code has taken up its MLP's.
 _MEGATRONS = re.compile(r"coder\.layers\.(\d+\.)?(self_attention\.linear_(qkv|proj)|mixer\.in_proj\.layer)")
 
@@ -38,8 +37,9 @@ def may_be_a_llama(layout: Layout | None, config: Config) -> bool:
 
 def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
     """Return the values that this trainer's users must state, each with a hint on where to find it."""
-    if is_for_megatron(layout) and (heads := layout.keys.get(_HEADS)) and heads.ask:
-        return {_HEADS: "Megatron's --num-attention-heads"}
+    heads = layout.architecture.head_count
+    if is_for_megatron(layout) and (rule := layout.keys.get(heads)) and rule.ask:
+        return {heads: "Megatron's --num-attention-heads"}
     return torchtitan.asked_for_router(layout, inputs)
 
 

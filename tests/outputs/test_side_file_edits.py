@@ -241,7 +241,7 @@ def test_an_upload_is_refused_until_each_path_is_cleared_as_it_says():
     write("in/adapter_config.json", {"base_model_name_or_path": "/home/ann/base"})
     with refusal(ConfigError, "me/model", "config.json:vision_tower") as caught:
         streamconv.plan("in", push_to_hub="me/model")
-    keys = re.findall(r"--set '?(.*)=null", str(caught.value))
+    keys = re.findall(r"--set (\S+)=null", str(caught.value))
     assert len(keys) == 4
     streamconv.plan("in", push_to_hub="me/model", set=dict.fromkeys(keys))
     streamconv.convert("in", "out", set=dict.fromkeys(keys))
